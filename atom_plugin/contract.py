@@ -1,6 +1,6 @@
 """What a host hands a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,17 +25,45 @@ class AttentionSpec:
     scale: float
     dtype: torch.dtype
     window: int | None = None  # a token sees this many keys, its own included
+    # Given, only keys are cached, and a key's first `latent` features are also its value.
+    latent: int | None = None
+    top: int | None = None  # a token sees at most this many keys, which an indexer selects
+    fp8: bool = False  # the cache holds e4m3fn bytes, of keys and values divided by `cache_scales`
+    cache_scales: tuple[float, float] = field(default=(1.0, 1.0), repr=False)
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim if self.latent is None else self.latent
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.fp8 else self.dtype
+
+    @property
+    def cached_dim(self) -> int:
+        """Elements cached for one KV head of one token."""
+        return self.head_dim * (2 if self.latent is None else 1)
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.kv_heads * self.cached_dim * self.cache_dtype.itemsize
 
 
 @dataclass(frozen=True)
 class KVCache:
-    """Zero-copy views of one layer's KV memory, each [blocks, kv_heads, block_size, head_dim].
+    """Zero-copy views of one layer's KV memory, each [blocks, kv_heads, block_size, features].
 
     The hosts lay it out differently: only the last dimension is sure to be dense.
     """
 
     keys: Tensor
     values: Tensor
+
+    @staticmethod
+    def within(memory: Tensor, spec: AttentionSpec) -> "KVCache":
+        """In `memory` a key is followed by its value, unless it holds it."""
+        values = memory[..., spec.head_dim :] if spec.latent is None else memory[..., : spec.latent]
+        return KVCache(memory[..., : spec.head_dim], values)
 
 
 @dataclass(slots=True)

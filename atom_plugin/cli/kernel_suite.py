@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels import cases, self_check
+from atom_plugin.kernels import cases, paged_cases, self_check
 from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
 from atom_plugin.kernels.reference import ReferenceBackend
 
 _PAGINGS = {
-    "vLLM": cases.VLLM_PAGING,
-    "SGLang": cases.Paging(16, interleaved=False, index_dtype=torch.int64),
-    "pages of 1": cases.SGLANG_PAGING,
+    "vLLM": paged_cases.VLLM_PAGING,
+    "SGLang": paged_cases.Paging(16, interleaved=False, index_dtype=torch.int64),
+    "pages of 1": paged_cases.SGLANG_PAGING,
 }
 _RAGGED = [(0, 9), (140, 1), (5, 0), (30, 3)]
 _FACTORIES = (
@@ -103,9 +103,19 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
     for host, paging in _PAGINGS.items():
         add("attention", f"ragged, {host}", _attend, small, _RAGGED, paging)
     windowed = AttentionSpec(3, 1, 80, 0.1, dtype, window=20)
-    add("attention", "window, heads of 80", _attend, windowed, _RAGGED, cases.VLLM_PAGING)
-    add("attention", "sinks", cases.attention, small, _RAGGED, cases.VLLM_PAGING, None, 0, True)
-    add("rotary", "ragged, vLLM", _attend, small, _RAGGED, cases.VLLM_PAGING)
+    add("attention", "window, heads of 80", _attend, windowed, _RAGGED, paged_cases.VLLM_PAGING)
+    add(
+        "attention",
+        "sinks",
+        paged_cases.attention,
+        small,
+        _RAGGED,
+        paged_cases.VLLM_PAGING,
+        None,
+        0,
+        True,
+    )
+    add("rotary", "ragged, vLLM", _attend, small, _RAGGED, paged_cases.VLLM_PAGING)
     if full_size:
         llama = AttentionSpec(32, 8, 128, 128**-0.5, dtype)
         steps = {
@@ -116,7 +126,7 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
         for host in ("vLLM", "SGLang"):
             for name, step in steps.items():
                 add("attention", f"{name}, {host}", _attend, llama, step, _PAGINGS[host])
-        add("rotary", "prefill of 1024, vLLM", _attend, llama, [(0, 1024)], cases.VLLM_PAGING)
+        add("rotary", "prefill of 1024, vLLM", _attend, llama, [(0, 1024)], paged_cases.VLLM_PAGING)
     found.append(Problem("log_softmax", "4 x 1000, with sampling", 1e-5, _sample))
     return found
 

@@ -3,14 +3,12 @@
 Each function builds its inputs from a fixed seed, runs one op, and returns all that the op wrote.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
 from atom_plugin.kernels.interface import (
     SILU,
     Backend,
@@ -21,6 +19,7 @@ from atom_plugin.kernels.interface import (
     Router,
     Routing,
 )
+from atom_plugin.quantised import Element, Quantised, Rounding, Weight
 
 # Of `error`. In 16 bits this allows for the rounding of the result and of one intermediate.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -37,7 +36,29 @@ def error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     return worst
 
 
-class _Inputs:
+@dataclass(frozen=True)
+class Coding:
+    """How a problem's weights are quantised."""
+
+    element: Element
+    group: int | None = None
+    rounding: Rounding | None = None
+    static: bool = False
+
+
+CODINGS = {
+    "FP8 static": Coding(Element.FP8, None, Rounding(Element.FP8), static=True),
+    "FP8 per token": Coding(Element.FP8, None, Rounding(Element.FP8)),
+    "FP8 blocks": Coding(Element.FP8, 128, Rounding(Element.FP8, 128)),
+    "FP8 powers of two": Coding(Element.FP8, 128, Rounding(Element.FP8, 128, power_of_two=True)),
+    "INT8 per token": Coding(Element.INT8, None, Rounding(Element.INT8)),
+    "INT8 weights": Coding(Element.INT8, 128),
+    "MXFP4": Coding(Element.FP4, 32, Rounding(Element.FP4, 32)),
+    "MXFP4 weights": Coding(Element.FP4, 32),
+}
+
+
+class Inputs:
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self._device, self._dtype = backend.device, dtype
         self.generator = torch.Generator().manual_seed(0)
@@ -46,24 +67,65 @@ class _Inputs:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float32) * scale
         return values.to(self._device, self._dtype)
 
-    def projection(self, outputs: int, inputs: int, bias: bool, *count: int) -> Projection:
-        weight = self.normal(*count, outputs, inputs, scale=inputs**-0.5)
+    def projection(
+        self, outputs: int, inputs: int, bias: bool, *count: int, coding: Coding | None = None
+    ) -> Projection:
+        weight: Weight = self.normal(*count, outputs, inputs, scale=inputs**-0.5)
+        if coding:
+            weight = self._quantised(coding, *count, outputs, inputs).to(self._device)
         return Projection(weight, self.normal(*count, outputs) if bias else None)
+
+    def _quantised(self, coding: Coding, *shape: int) -> Quantised:
+        (*outer, inputs), element = shape, coding.element
+
+        def below(limit: int, width: int) -> Tensor:
+            return torch.randint(
+                limit, [*outer, width], generator=self.generator, dtype=torch.uint8
+            )
+
+        codes, groups = below(256, inputs // element.per_byte), -(
+            -inputs // (coding.group or inputs)
+        )
+        if element is Element.FP8:
+            codes[codes & 0x7F == 0x7F] = 0x80  # no NaN
+        scales = (1 + below(99, groups) / 50) / element.highest / inputs**0.5
+        if element is Element.FP4:
+            scales = 121 + below(3, groups)
+        static = None
+        if coding.static:  # small enough to clip some inputs
+            static = ((1 + below(99, 1)[..., :1, :] / 50) / 200).expand(*outer, 1)
+        return Quantised(element, codes, scales, coding.group, self._dtype, coding.rounding, static)
 
 
 def norm(
-    backend: Backend, dtype: torch.dtype, tokens: int, width: int, residual: bool
+    backend: Backend,
+    dtype: torch.dtype,
+    tokens: int,
+    width: int,
+    residual: bool,
+    bias: bool = False,
 ) -> list[Tensor]:
-    make = _Inputs(backend, dtype)
-    op = backend.norm(make.normal(width), 1e-5)
+    make = Inputs(backend, dtype)
+    op = backend.norm(make.normal(width), 1e-5, make.normal(width) if bias else None)
     out, x, added = (make.normal(tokens, width) for _ in range(3))
     op(out, x, added if residual else None)
     return [out, x, added]
 
 
+def head_linear(
+    backend: Backend, dtype: torch.dtype, tokens: int, heads: int, inputs: int, outputs: int
+) -> list[Tensor]:
+    """From and to the first part of each head."""
+    make = Inputs(backend, dtype)
+    op = backend.head_linear(make.normal(heads, outputs, inputs, scale=inputs**-0.5))
+    out, x = make.normal(tokens, heads, outputs + 8), make.normal(tokens, heads, inputs + 16)
+    op(out[..., :outputs], x[..., :inputs])
+    return [out]
+
+
 def head_norm(backend: Backend, dtype: torch.dtype, tokens: int, width: int) -> list[Tensor]:
     """Three heads in the middle of each row, in place."""
-    make = _Inputs(backend, dtype)
+    make = Inputs(backend, dtype)
     op, rows = backend.norm(make.normal(width), 1e-5), make.normal(tokens, 5 * width)
     op(rows[:, width:-width], rows[:, width:-width])
     return [rows]
@@ -78,13 +140,23 @@ def linear(
     bias: bool = False,
     gated: bool = False,
     scale: float = 1.0,
+    coding: Coding | None = None,
 ) -> list[Tensor]:
-    make = _Inputs(backend, dtype)
-    parts = [make.projection(outputs, inputs, bias) for _ in range(1 + gated)]
+    make = Inputs(backend, dtype)
+    parts = [make.projection(outputs, inputs, bias, coding=coding) for _ in range(1 + gated)]
+    parts = _calibrated_alike(parts)
     op = backend.gated_linear(*parts) if gated else backend.linear(replace(parts[0], scale=scale))
     out = make.normal(tokens, outputs)
     op(out, make.normal(tokens, inputs))
     return [out]
+
+
+def _calibrated_alike(parts: list[Projection]) -> list[Projection]:
+    """A gate and its partner have one input, and so one static scale."""
+    first, last = parts[0].weight, parts[-1].weight
+    if isinstance(first, Quantised) and isinstance(last, Quantised):
+        parts[-1] = replace(parts[-1], weight=replace(last, input_scales=first.input_scales))
+    return parts
 
 
 def router(
@@ -96,7 +168,7 @@ def router(
     routing: Routing,
     bias: bool = False,
 ) -> list[Tensor]:
-    make = _Inputs(backend, dtype)
+    make = Inputs(backend, dtype)
     if routing.sigmoid_bias is not None:
         routing = replace(routing, sigmoid_bias=routing.sigmoid_bias.to(backend.device))
     op = backend.router(make.projection(count, hidden, bias), routing)
@@ -122,12 +194,15 @@ def experts(
     count: int,
     slots: int,
     gating: Gating = SILU,
+    coding: Coding | None = None,
 ) -> list[Tensor]:
     """They have biases if their gate is not the plain one. Low ids are chosen more often."""
-    make, bias = _Inputs(backend, dtype), gating != SILU
-    gate, up = (make.projection(inner, hidden, bias, count) for _ in range(2))
+    make, bias = Inputs(backend, dtype), gating != SILU
+    gate, up = _calibrated_alike(
+        [make.projection(inner, hidden, bias, count, coding=coding) for _ in range(2)]
+    )
     op = backend.experts(
-        ExpertWeights(gate, up, make.projection(hidden, inner, bias, count), gating)
+        ExpertWeights(gate, up, make.projection(hidden, inner, bias, count, coding=coding), gating)
     )
     scores = torch.randn(tokens, count, generator=make.generator, dtype=torch.float32)
     best, ids = (scores - torch.linspace(0, 4, count)).topk(slots)
@@ -138,100 +213,19 @@ def experts(
 
 
 def vocabulary(
-    backend: Backend, dtype: torch.dtype, tokens: int, size: int, hidden: int
+    backend: Backend,
+    dtype: torch.dtype,
+    tokens: int,
+    size: int,
+    hidden: int,
+    coding: Coding | None = None,
 ) -> list[Tensor]:
-    make = _Inputs(backend, dtype)
-    op = backend.vocabulary(make.normal(size, hidden), logit_scale=0.3)
+    make = Inputs(backend, dtype)
+    table = make.projection(size, hidden, False, coding=coding).weight
+    op = backend.vocabulary(table, logit_scale=0.3)
     ids = torch.randint(size, [tokens], generator=make.generator)
     ids[:1] = size - 1
     embedded, logits = make.normal(tokens, hidden), make.normal(tokens, size).float()
     op.embed(embedded, ids.to(backend.device))
     op.logits(logits, make.normal(tokens, hidden))
     return [embedded, logits]
-
-
-@dataclass(frozen=True)
-class Paging:
-    """How a host lays out its KV memory and its indices."""
-
-    block_size: int
-    interleaved: bool  # a key lies beside its value; otherwise a token's heads lie together
-    index_dtype: torch.dtype
-
-
-VLLM_PAGING = Paging(16, interleaved=True, index_dtype=torch.int32)
-SGLANG_PAGING = Paging(1, interleaved=False, index_dtype=torch.int64)
-
-
-def attention(
-    backend: Backend,
-    spec: AttentionSpec,
-    sequences: Sequence[tuple[int, int]],
-    paging: Paging = VLLM_PAGING,
-    rotary_width: int | None = None,
-    padding: int = 0,
-    sinks: bool = False,
-) -> list[Tensor]:
-    """Rotates, caches and attends. Each sequence is (tokens already cached, new tokens).
-
-    The whole head is rotated unless `rotary_width` says otherwise; 0 rotates nothing. `padding`
-    adds that many tokens and sequences, as a graph would.
-    """
-    make = _Inputs(backend, spec.dtype)
-    batch, blocks = paged_batch(sequences, paging, backend.device, padding)
-    cache = paged_cache(
-        make.normal(blocks, spec.kv_heads, paging.block_size, 2 * spec.head_dim), paging
-    )
-    tokens, context = len(batch.slots), max(map(sum, sequences), default=0) + 1
-    widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-    q, k, v = make.normal(tokens, sum(widths)).split(widths, dim=1)
-    out = make.normal(tokens, widths[0])
-    width = spec.head_dim if rotary_width is None else rotary_width
-    angles = torch.randn(context, width // 2, generator=make.generator, dtype=torch.float32) * 3
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if width else None
-
-    op = backend.attention(spec, make.normal(spec.heads, scale=4).float() if sinks else None)
-    plan = op.new_plan(Limits(max(tokens, 1), max(len(batch.seq_lens), 1), context))
-    plan.update(batch)
-    op.rotate_and_cache(q, k, v, rotary, cache, plan)
-    op.run(out, q, cache, plan)
-    return [out[: tokens - padding], q[: tokens - padding], cache.keys, cache.values]
-
-
-def paged_cache(memory: Tensor, paging: Paging) -> KVCache:
-    """`memory` is [blocks, kv_heads, block_size, 2 * head_dim]."""
-    halves = memory.chunk(2, dim=-1)
-    if paging.interleaved:
-        return KVCache(*halves)
-    return KVCache(*(half.transpose(1, 2).contiguous().transpose(1, 2) for half in halves))
-
-
-def paged_batch(
-    sequences: Sequence[tuple[int, int]],
-    paging: Paging,
-    device: torch.device,
-    padding: int = 0,
-) -> tuple[Batch, int]:
-    """A step over shuffled blocks, and how many blocks its cache needs."""
-    size = paging.block_size
-    sequences = [*sequences, *[(0, 0)] * padding]
-    width = max((-(-(cached + new) // size) for cached, new in sequences), default=0) + 1
-    blocks = max(len(sequences), 1) * width
-    shuffled = torch.randperm(blocks, generator=torch.Generator().manual_seed(0))
-    table = shuffled.view(-1, width)[: len(sequences)]
-    places = [(s, p) for s, (old, new) in enumerate(sequences) for p in range(old, old + new)]
-    owners, positions = torch.tensor(places, dtype=torch.int64).view(-1, 2).unbind(1)
-    slots = table[owners, positions // size] * size + positions % size
-
-    def index(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=paging.index_dtype, device=device)
-
-    batch = Batch(
-        query_start=index([0, *itertools.accumulate(new for _, new in sequences)]),
-        seq_lens=index([cached + new for cached, new in sequences]),
-        positions=index(positions.tolist() + [0] * padding).long(),
-        block_table=table.to(device, torch.int32),
-        slots=index(slots.tolist() + [-1] * padding).long(),
-        max_query_len=max((new for _, new in sequences), default=0),
-    )
-    return batch, blocks

@@ -5,6 +5,7 @@ likes, and returns the op, or raises `Unsupported`. Ops write into buffers that 
 [tokens, features] in the model's dtype, with dense rows. They never synchronise with the device.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Sampling
+from atom_plugin.quantised import Weight
 
 NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
 
@@ -24,7 +26,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Projection:
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight  # [outputs, inputs]
     bias: Tensor | None = None
     scale: float = 1.0  # on the output, bias included. Only `Backend.linear` takes one.
 
@@ -38,7 +40,8 @@ class Routing:
     scale: float = 1.0  # and are then multiplied by this
     # Weights are a softmax, or given this fp32 [experts], sigmoids. It only affects the choice.
     sigmoid_bias: Tensor | None = None
-    # Only experts in the best groups are chosen. A group counts as the sum of its best two.
+    # Only experts in the best groups are chosen. A group counts as its best expert under a
+    # softmax, and as the sum of its best two under sigmoids.
     groups: int = 1
     groups_kept: int = 1
     shared: int = 0  # experts past the scored ones, which every token gets with weight 1
@@ -46,6 +49,16 @@ class Routing:
     @property
     def slots(self) -> int:
         return self.chosen + self.shared
+
+    def misfit(self, experts: int) -> str | None:
+        """Why it cannot choose among this many, in config.json's words."""
+        size, uneven = divmod(experts, self.groups)
+        if uneven or self.groups_kept > self.groups or (self.groups > 1 and size < 2):
+            groups = f"n_group={self.groups} and topk_group={self.groups_kept}"
+            return f"{groups} do not fit {experts} experts"
+        if not 0 < self.chosen <= (among := size * self.groups_kept):
+            return f"num_experts_per_tok={self.chosen}, but a token chooses among {among} experts"
+        return None
 
 
 class Choice(NamedTuple):
@@ -115,21 +128,46 @@ class Plan(Protocol):
         """Called once a step, outside any graph. Fills buffers that never move."""
 
 
-class Attention(Protocol):
-    """Causal attention over a paged cache, which only this op reads and writes."""
+class CacheWriter(Protocol):
+    """An op with a paged cache, which only it reads and writes."""
 
     def new_plan(self, limits: Limits) -> Plan: ...
 
     def rotate_and_cache(
-        self, q: Tensor, k: Tensor, v: Tensor, rotary: Tensor | None, cache: KVCache, plan: Plan
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        rotary: Tensor | None,
+        cache: KVCache,
+        plan: Plan,
     ) -> None:
-        """Rotate q in place, and write rotated k, and v, to the step's slots.
+        """Rotate q in place, and write rotated k, and v unless k holds it, to the step's slots.
 
-        `rotary` is fp32 [positions, width], cosines then sines. It turns the first `width` features
-        of each head, pairing feature i with i + width / 2. With None, this only writes the cache.
+        `rotary` is fp32 [positions, width], cosines then sines. In each head it turns the first
+        `width` features after the latent, if there is one, pairing feature i with i + width / 2.
+        With None, this only writes the cache.
         """
 
-    def run(self, out: Tensor, q: Tensor, cache: KVCache, plan: Plan) -> None: ...
+
+class Attention(CacheWriter, Protocol):
+    def run(
+        self, out: Tensor, q: Tensor, cache: KVCache, plan: Plan, selected: Tensor | None = None
+    ) -> None:
+        """Causal attention. With a `top`, it is over the keys that an indexer has `selected`."""
+
+
+class Indexer(CacheWriter, Protocol):
+    """Its spec has one KV head, a latent of 0, and a `top`."""
+
+    def select(
+        self, selected: Tensor, q: Tensor, weights: Tensor, cache: KVCache, plan: Plan
+    ) -> None:
+        """Fill int32 [tokens, top] with the positions of each token's best keys, rising, then -1.
+
+        A key scores the sum over the heads of weight * max(q . key, 0), with fp32 [tokens, heads]
+        `weights`. Ties go to the earlier key, and NaN comes last.
+        """
 
 
 class Sampler(Protocol):
@@ -146,7 +184,8 @@ class Backend:
     isa: str
     device: torch.device
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> Norm:
+        """With a bias it is a layer norm, which first takes the mean away."""
         raise Unsupported("no such op")
 
     def linear(self, projection: Projection) -> Linear:
@@ -156,17 +195,24 @@ class Backend:
         """The first half of a gated MLP: silu(gate(x)) * up(x)."""
         raise Unsupported("no such op")
 
+    def head_linear(self, weight: Tensor) -> Linear:
+        """A matrix for each head: [heads, outputs, inputs], on [tokens, heads, features]."""
+        raise Unsupported("no such op")
+
     def router(self, projection: Projection, routing: Routing) -> Router:
         raise Unsupported("no such op")
 
     def experts(self, weights: ExpertWeights) -> Experts:
         raise Unsupported("no such op")
 
-    def vocabulary(self, table: Tensor, logit_scale: float = 1.0) -> Vocabulary:
+    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> Vocabulary:
         raise Unsupported("no such op")
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> Attention:
         """`sinks` is fp32 [heads]: a score that joins each softmax, and has no value."""
+        raise Unsupported("no such op")
+
+    def indexer(self, spec: AttentionSpec) -> Indexer:
         raise Unsupported("no such op")
 
     def sampler(self) -> Sampler:
@@ -180,6 +226,12 @@ class Backend:
         """
         return step
 
-    def between_ops(self, call: Callable[[], None]) -> None:
+    def between_ops(self, call: Callable[[], object]) -> None:
         """Run something that is no op, such as a collective, at this point of a step."""
         call()
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        self.between_ops(functools.partial(out.copy_, x))
+
+    def add(self, out: Tensor, x: Tensor) -> None:
+        self.between_ops(functools.partial(out.add_, x))

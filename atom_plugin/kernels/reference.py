@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Sampling
-from atom_plugin.kernels import interface
+from atom_plugin.contract import AttentionSpec, Sampling
+from atom_plugin.kernels import interface, reference_attention
 from atom_plugin.kernels.interface import NO_TOKEN, Choice, ExpertWeights, Projection, Routing
-
-_QUERY_CHUNK = 256  # bounds the score matrix of a long prefill
+from atom_plugin.quantised import Quantised, Weight
 
 
 class ReferenceBackend(interface.Backend):
@@ -18,13 +17,14 @@ class ReferenceBackend(interface.Backend):
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def norm(self, weight: Tensor, eps: float) -> interface.Norm:
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
         def norm(out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
             x = (x if residual is None else residual.add_(x)).float()
             x = x.unflatten(1, (x.shape[1] // len(weight), len(weight)))
-            out.copy_(
-                (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
-            )
+            if bias is not None:
+                x = x - x.mean(-1, keepdim=True)
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+            out.copy_((x if bias is None else x + bias).flatten(1))
 
         return norm
 
@@ -40,6 +40,12 @@ class ReferenceBackend(interface.Backend):
 
         return gated_linear
 
+    def head_linear(self, weight: Tensor) -> interface.Linear:
+        def head_linear(out: Tensor, x: Tensor) -> None:
+            out.copy_(torch.einsum("thi,hoi->tho", x.float(), weight.float()))
+
+        return head_linear
+
     def router(self, projection: Projection, routing: Routing) -> interface.Router:
         return lambda choice, x: _route(choice, _project(x, projection), routing)
 
@@ -54,11 +60,14 @@ class ReferenceBackend(interface.Backend):
 
         return experts
 
-    def vocabulary(self, table: Tensor, logit_scale: float = 1.0) -> interface.Vocabulary:
+    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
         return _Vocabulary(Projection(table, scale=logit_scale))
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
-        return _Attention(spec, sinks)
+        return reference_attention.Attention(spec, sinks)
+
+    def indexer(self, spec: AttentionSpec) -> interface.Indexer:
+        return reference_attention.Indexer(spec)
 
     def sampler(self) -> interface.Sampler:
         return _Sampler()
@@ -66,7 +75,12 @@ class ReferenceBackend(interface.Backend):
 
 def _project(x: Tensor, projection: Projection) -> Tensor:
     bias = None if projection.bias is None else projection.bias.float()
-    return F.linear(x.float(), projection.weight.float(), bias) * projection.scale
+    weight = projection.weight
+    if isinstance(weight, Quantised):
+        if weight.rounding:
+            x = weight.rounding.apply(x.to(weight.dtype), weight.input_scale)
+        weight = weight.dense()
+    return F.linear(x.float(), weight.float(), bias) * projection.scale
 
 
 def _route(choice: Choice, scores: Tensor, routing: Routing) -> None:
@@ -79,7 +93,7 @@ def _route(choice: Choice, scores: Tensor, routing: Routing) -> None:
         keys = weights + routing.sigmoid_bias
     if routing.groups > 1:
         grouped = keys.unflatten(1, (routing.groups, keys.shape[1] // routing.groups))
-        merits = grouped.topk(2).values.sum(-1)
+        merits = grouped.topk(1 if routing.sigmoid_bias is None else 2).values.sum(-1)
         kept = torch.zeros_like(merits).scatter(1, best(merits, routing.groups_kept), 1).bool()
         keys = grouped.masked_fill(~kept[:, :, None], -torch.inf).flatten(1)
     ids = best(keys, routing.chosen)
@@ -110,85 +124,11 @@ class _Vocabulary:
         self._table = table
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
-        out.copy_(F.embedding(token_ids, self._table.weight))
+        rows = self._table.weight[token_ids]
+        out.copy_(rows.dense() if isinstance(rows, Quantised) else rows)
 
     def logits(self, out: Tensor, x: Tensor) -> None:
         out.copy_(_project(x, self._table))
-
-
-class _Plan:
-    batch: Batch
-
-    def update(self, batch: Batch) -> None:
-        self.batch = batch
-
-
-def _batch(plan: interface.Plan) -> Batch:
-    if not isinstance(plan, _Plan):
-        raise TypeError("the plan belongs to another back end")
-    return plan.batch
-
-
-class _Attention:
-    def __init__(self, spec: AttentionSpec, sinks: Tensor | None) -> None:
-        self._spec, self._sinks = spec, sinks
-
-    def new_plan(self, limits: Limits) -> interface.Plan:
-        return _Plan()
-
-    def rotate_and_cache(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        rotary: Tensor | None,
-        cache: KVCache,
-        plan: interface.Plan,
-    ) -> None:
-        batch = _batch(plan)
-        live = (batch.slots >= 0).nonzero()[:, 0]
-        q, k, v = (x.unflatten(1, (-1, self._spec.head_dim)) for x in (q, k, v))
-        k = k[live]
-        if rotary is not None:
-            angles = rotary[batch.positions[live], None]
-            q[live], k = _rotate(q[live], angles), _rotate(k, angles)
-        slots, block_size = batch.slots[live], cache.keys.shape[2]
-        cache.keys[slots // block_size, :, slots % block_size] = k
-        cache.values[slots // block_size, :, slots % block_size] = v[live]
-
-    def run(self, out: Tensor, q: Tensor, cache: KVCache, plan: interface.Plan) -> None:
-        batch = _batch(plan)
-        starts = batch.query_start.tolist()
-        for sequence, length in enumerate(batch.seq_lens.tolist()):
-            end = starts[sequence + 1]
-            for first in range(starts[sequence], end, _QUERY_CHUNK):
-                rows = slice(first, min(first + _QUERY_CHUNK, end))
-                blocks = batch.block_table[sequence]
-                out[rows] = self._attend(q[rows], length - (end - first), cache, blocks)
-
-    def _attend(self, q: Tensor, position: int, cache: KVCache, blocks: Tensor) -> Tensor:
-        spec, block_size = self._spec, cache.keys.shape[2]
-        window = spec.window or position + len(q)
-        keys_at = torch.arange(max(0, position - window + 1), position + len(q), device=q.device)
-        k, v = (
-            x[blocks[keys_at // block_size], :, keys_at % block_size].float()
-            for x in (cache.keys, cache.values)
-        )
-        distance = keys_at[-len(q) :, None] - keys_at
-        q = q.float().unflatten(1, (spec.kv_heads, -1, spec.head_dim))
-        scores = torch.einsum("qhgd,khd->hgqk", q, k) * spec.scale
-        scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
-        if self._sinks is not None:
-            sinks = self._sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
-            scores = torch.cat([scores, sinks], dim=-1)
-        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(v)], v).flatten(1)
-
-
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles.chunk(2, dim=-1)
-    width = angles.shape[-1]
-    a, b = x[..., :width].float().chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., width:]], -1).to(x.dtype)
 
 
 class _Sampler:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Limits, Sampling
-from atom_plugin.kernels import cases, interface
+from atom_plugin.kernels import cases, interface, paged_cases
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.kernels.reference import ReferenceBackend
@@ -102,7 +102,7 @@ def attention(
             attend(reference, _CPU, spec, sequences, paging),
             spec.dtype,
         )
-        for paging in (cases.VLLM_PAGING, cases.Paging(16, False, torch.int64))
+        for paging in (paged_cases.VLLM_PAGING, paged_cases.Paging(16, False, torch.int64))
         for sequences in steps
     )
 
@@ -126,13 +126,15 @@ def attend(
     device: torch.device,
     spec: AttentionSpec,
     sequences: Sequence[tuple[int, int]],
-    paging: cases.Paging,
+    paging: paged_cases.Paging,
 ) -> list[Tensor]:
-    """As `cases.attention`, but the op writes the history too, in whatever layout it likes."""
-    history, blocks = cases.paged_batch([(0, sum(s)) for s in sequences], paging, device, padding=1)
-    step, _ = cases.paged_batch(sequences, paging, device, padding=1)
+    """As `paged_cases.attention`, but the op writes the history too, in whatever layout it likes."""
+    history, blocks = paged_cases.paged_batch(
+        [(0, sum(s)) for s in sequences], paging, device, padding=1
+    )
+    step, _ = paged_cases.paged_batch(sequences, paging, device, padding=1)
     shape = blocks, spec.kv_heads, paging.block_size, 2 * spec.head_dim
-    cache = cases.paged_cache(torch.ones(shape, dtype=spec.dtype, device=device), paging)
+    cache = paged_cases.paged_cache(torch.ones(shape, dtype=spec.dtype, device=device), paging)
     context = max(map(sum, sequences), default=1)
     angles = _normal(torch.float32, context, spec.head_dim // 2) * 3
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)

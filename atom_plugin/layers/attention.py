@@ -1,17 +1,33 @@
 """Grouped-query self-attention with rotary positions."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, KVCache
-from atom_plugin.kernels.interface import Plan
-from atom_plugin.layers.builder import Builder, stack
+from atom_plugin.kernels.interface import CacheWriter, Plan
+from atom_plugin.layers.builder import Builder
 from atom_plugin.weights.sharding import head_shares
 
 
-class SelfAttention:
+class CachingLayer:
+    """What a host sees of a layer that needs KV memory."""
+
+    spec: AttentionSpec
+    kernel: CacheWriter
+    binding: tuple[KVCache, Plan] | None = None
+    helpers: Sequence["CachingLayer"] = ()  # parts of it with a cache of their own
+
+    @property
+    def bound(self) -> tuple[KVCache, Plan]:
+        if self.binding is None:
+            raise RuntimeError("the model was run before its KV cache was bound")
+        return self.binding
+
+
+class SelfAttention(CachingLayer):
     """It is given the whole model's `spec`, and keeps this rank's."""
 
     def __init__(
@@ -42,14 +58,13 @@ class SelfAttention:
         if sinks:
             view = build.checkpoint.view(f"{name}.sinks", spec.heads)
             own_sinks = build.checkpoint.load(view[heads], torch.float32)
-        self.kernel = build.backend.attention(self.spec, own_sinks)
-        self.binding: tuple[KVCache, Plan] | None = None
+        self.kernel = self._attention = build.backend.attention(self.spec, own_sinks)
         self._rotary = rotary
         parts = (
             build.projection(f"{name}.{part}_proj", whole, hidden, qkv_bias, rows)
             for part, whole, rows in zip("qkv", wholes, owned, strict=True)
         )
-        self._project_in = build.backend.linear(stack(*parts))
+        self._project_in = build.side_by_side(*parts)
         self._head_norms = [
             build.norm(f"{name}.{part}_norm", spec.head_dim, head_norm_eps)
             for part in "qk"
@@ -64,13 +79,11 @@ class SelfAttention:
         self._attended = build.buffer("attended", self._widths[0])
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
-        if self.binding is None:
-            raise RuntimeError("the model was run before its KV cache was bound")
         qkv, attended = self._qkv[: len(x)], self._attended[: len(x)]
         q, k, v = qkv.split(self._widths, dim=1)
         self._project_in(qkv, x)
         for norm, heads in zip(self._head_norms, (q, k), strict=False):
             norm(heads, heads)
-        self.kernel.rotate_and_cache(q, k, v, self._rotary, *self.binding)
-        self.kernel.run(attended, q, *self.binding)
+        self.kernel.rotate_and_cache(q, k, v, self._rotary, *self.bound)
+        self._attention.run(attended, q, *self.bound)
         self._project_out(out, attended)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from atom_plugin.layers.builder import Builder
+from atom_plugin.layers.builder import Builder, require_alike
 
 
 class GatedMLP:
@@ -10,10 +10,12 @@ class GatedMLP:
         self, build: Builder, name: str, hidden: int, inner: int, bias: bool = False
     ) -> None:
         owned = build.share(inner)
-        self._gate_up = build.backend.gated_linear(
-            build.projection(f"{name}.gate_proj", inner, hidden, bias, owned),
-            build.projection(f"{name}.up_proj", inner, hidden, bias, owned),
+        gate, up = (
+            build.projection(f"{name}.{part}_proj", inner, hidden, bias, owned)
+            for part in ("gate", "up")
         )
+        require_alike(f"{name}.gate_proj and up_proj", [gate.weight, up.weight])
+        self._gate_up = build.backend.gated_linear(gate, up)
         self._down = build.backend.linear(
             build.partial_projection(f"{name}.down_proj", hidden, inner, bias, owned)
         )

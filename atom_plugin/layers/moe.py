@@ -6,14 +6,23 @@ from torch import Tensor
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.layers.builder import Builder
+from atom_plugin.layers.mlp import GatedMLP
 
 
 class MixtureOfExperts:
     def __init__(
-        self, build: Builder, router: Projection, routing: Routing, experts: ExpertWeights
+        self,
+        build: Builder,
+        router: Projection,
+        routing: Routing,
+        experts: ExpertWeights,
+        shared: GatedMLP | None = None,  # one that cannot be among the experts
     ) -> None:
-        count = len(router.weight)
-        _check(routing, count)
+        count, hidden = router.weight.shape
+        if misfit := routing.misfit(count):
+            raise AtomError(f"config.json: {misfit}")
+        self._shared, self._add = shared, build.backend.add
+        self._shared_out = build.buffer("shared expert", hidden if shared else 0)
         self._route = build.backend.router(router, routing)
         self._experts = build.backend.experts(experts)
         self._choice = Choice(
@@ -26,17 +35,6 @@ class MixtureOfExperts:
         choice = Choice(*(buffer[: len(x)] for buffer in self._choice))
         self._route(choice, x)
         self._experts(out, x, choice)
-
-
-def _check(routing: Routing, count: int) -> None:
-    size, uneven = divmod(count, routing.groups)
-    if uneven or routing.groups_kept > routing.groups or (routing.groups > 1 and size < 2):
-        raise AtomError(
-            f"config.json: n_group={routing.groups} and topk_group={routing.groups_kept}"
-            f" do not fit {count} experts"
-        )
-    if not 0 < routing.chosen <= size * routing.groups_kept:
-        raise AtomError(
-            f"config.json: num_experts_per_tok={routing.chosen}, but a token can choose among"
-            f" {size * routing.groups_kept} experts"
-        )
+        if self._shared:
+            self._shared(self._shared_out[: len(x)], x)
+            self._add(out, self._shared_out[: len(x)])

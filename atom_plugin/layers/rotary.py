@@ -1,5 +1,6 @@
 """The table of rotary angles, under each scaling that checkpoints use."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,7 +35,21 @@ def rotary_table(rope: Rope, width: int, context: int) -> Tensor:
     except KeyError as error:
         raise AtomError(f"config.json: RoPE scaling {kind!r} needs {error}") from error
     angles = torch.outer(torch.arange(context).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    return torch.cat([angles.cos(), angles.sin_()], dim=1).mul_(gain)
+
+
+def in_halves(width: int, start: int, interleaved: int) -> list[int]:
+    """The order of a head's features in which our kernels rotate the right pairs.
+
+    From `start`, the checkpoint has `interleaved` features that are paired with their neighbours.
+    Queries and keys are reordered alike, so their product stays the same.
+    """
+    end = start + interleaved
+    return [*range(start), *range(start, end, 2), *range(start + 1, end, 2), *range(end, width)]
+
+
+def yarn_gain(rope: Rope, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(_stretch(rope), 1))
 
 
 def _plain(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
@@ -53,14 +68,11 @@ def _llama3(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
 
 
 def _yarn(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
-    pairs, factor = len(frequencies), _stretch(rope)
+    pairs, factor, gain = len(frequencies), _stretch(rope), functools.partial(yarn_gain, rope)
 
     def pair_that_turns(turns: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / turns
         return pairs * math.log(wavelength / math.tau, rope["rope_theta"])
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     low = pair_that_turns(rope.get("beta_fast", 32))
     high = pair_that_turns(rope.get("beta_slow", 1))

@@ -1,10 +1,13 @@
 """The embedding, which every rank holds whole, and the head, which the ranks divide."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from atom_plugin.errors import AtomError
 from atom_plugin.layers.builder import Builder
+from atom_plugin.quantised import combine
 
 _NAMES = ("model.embed_tokens.weight", "lm_head.weight")
 
@@ -15,21 +18,27 @@ class EmbeddingAndHead:
     ) -> None:
         self._size, self._ranks = size, build.ranks
         self._rows = -(-size // build.ranks.size)
-        checkpoint, vocabulary = build.checkpoint, build.backend.vocabulary
+        matrices, vocabulary = build.matrices, build.backend.vocabulary
         # A tied table is stored under either name, or under both.
-        stored = [name for name in _NAMES if name in checkpoint or not tied] or _NAMES[:1]
-        views = [checkpoint.view(name, size, hidden) for name in stored]
-        if tied and len(views) > 1 and not views[0].is_meta and not torch.equal(*views):
-            raise AtomError(
-                f"config.json sets tie_word_embeddings, but {' and '.join(_NAMES)} differ"
-            )
-        self._head = embedding = vocabulary(checkpoint.load(views[0]), logit_scale)
+        stored = [name for name in _NAMES if name in matrices or not tied] or _NAMES[:1]
+        table, *_ = views = [matrices.view(name, size, hidden) for name in stored]
+        if tied and len(views) > 1 and isinstance(table, Tensor) and isinstance(views[1], Tensor):
+            if not table.is_meta and not torch.equal(table, views[1]):
+                raise AtomError(
+                    f"config.json sets tie_word_embeddings, but {' and '.join(_NAMES)} differ"
+                )
+            del views[1]
+        # An embedding of its own is read a row at a time, so quantising it would gain no speed.
+        plain = len(views) > 1 and isinstance(table, Tensor)
+        load: Any = build.checkpoint.load if plain else matrices.load
+        self._head = embedding = vocabulary(load(table), logit_scale)
         self.embed = embedding.embed
-        if not tied or build.ranks.size > 1:
-            owned = checkpoint.load(views[-1][build.ranks.rank * self._rows :][: self._rows])
+        if len(views) > 1 or build.ranks.size > 1:
+            first = build.ranks.rank * self._rows
+            owned = views[-1][first : first + self._rows]
             if len(owned) < self._rows:  # a gather needs equal parts
-                owned = torch.cat([owned, owned.new_zeros(self._rows - len(owned), hidden)])
-            self._head = vocabulary(owned, logit_scale)
+                owned = combine([owned, views[-1][: self._rows - len(owned)]], torch.cat)
+            self._head = vocabulary(matrices.load(owned), logit_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         out = hidden.new_empty((hidden.shape[0], self._rows), dtype=torch.float32)

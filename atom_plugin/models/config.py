@@ -21,12 +21,21 @@ class Config:
     def either(self, *spellings: str) -> Any:
         return self[next((name for name in spellings if name in self._fields), spellings[0])]
 
+    def replaced(self, **fields: Any) -> "Config":
+        return Config(self._fields | fields)
+
+    def of_layer(self, name: str, layer: int, known: tuple[str, ...]) -> str | None:
+        """A layer's entry in a field that has one for each, if the config has that field."""
+        if not (kinds := self.get(name)):
+            return None
+        kind = kinds[layer] if layer < len(kinds) else None
+        if kind not in known:
+            raise AtomError(f"config.json: {name}[{layer}]={kind!r} is not supported")
+        return kind
+
     def window(self, layer: int, slides: bool) -> int | None:
         """A layer's sliding window. `slides` is the family's rule, for a config that lists none."""
-        if kinds := self.get("layer_types"):
-            kind = kinds[layer] if layer < len(kinds) else None
-            if kind not in ("full_attention", "sliding_attention"):
-                raise AtomError(f"config.json: layer_types[{layer}]={kind!r} is not supported")
+        if kind := self.of_layer("layer_types", layer, ("full_attention", "sliding_attention")):
             slides = kind == "sliding_attention"
         return self.get("sliding_window") if slides else None
 
@@ -54,9 +63,12 @@ class Config:
 
 def read_fields(model: str) -> dict[str, Any]:
     """A model's config as a host would hand it to us, with transformers' defaults filled in."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, DeepseekV3Config
 
     try:
+        given, _ = DeepseekV3Config.get_config_dict(model)
+        if given.get("model_type") == "kimi_k2":  # which transformers knows only by that name
+            return DeepseekV3Config.from_dict(given).to_dict()
         return AutoConfig.from_pretrained(model, trust_remote_code=False).to_dict()
     except Exception as error:  # Its validators share no base class.
         raise AtomError(

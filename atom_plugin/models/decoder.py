@@ -9,14 +9,16 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from atom_plugin.contract import AttentionSpec, KVCache
+from atom_plugin.contract import KVCache
 from atom_plugin.kernels.interface import Norm, Plan
-from atom_plugin.layers.attention import SelfAttention
+from atom_plugin.layers.attention import CachingLayer, SelfAttention
 from atom_plugin.layers.builder import Builder
+from atom_plugin.layers.latent import LatentAttention
 from atom_plugin.layers.rotary import rotary_table
 from atom_plugin.layers.vocabulary import EmbeddingAndHead
 from atom_plugin.models.config import Config
 
+Attention = SelfAttention | LatentAttention
 MLP = Callable[[Tensor, Tensor], None]
 
 # Steps up to this size are recorded and replayed. In larger ones Python's share is negligible.
@@ -26,7 +28,7 @@ _LARGEST_RECORDED = 128
 @dataclass(frozen=True)
 class _Block:
     attention_norm: Norm
-    attention: SelfAttention
+    attention: Attention
     mlp_norm: Norm
     mlp: MLP
 
@@ -43,7 +45,7 @@ class Decoder(ABC):
         self.config, self.build = config, build
         self.hidden, self.eps = config["hidden_size"], eps or config["rms_norm_eps"]
         self.head_dim = config.get("head_dim", self.hidden // config["num_attention_heads"])
-        self._rotary = self._rotary_table()
+        self.rotary = self._rotary_table()
         # First, so that the largest tensor is unpacked while little else is in memory.
         tied = config.get("tie_word_embeddings", False)
         vocabulary = EmbeddingAndHead(build, config["vocab_size"], self.hidden, tied, logit_scale)
@@ -59,7 +61,7 @@ class Decoder(ABC):
         self._recorded: dict[int, Callable[[], None]] = {}
 
     @abstractmethod
-    def attention(self, name: str, layer: int) -> SelfAttention:
+    def attention(self, name: str, layer: int) -> Attention:
         """`name` is the block's, such as model.layers.0."""
 
     @abstractmethod
@@ -72,13 +74,15 @@ class Decoder(ABC):
         heads = self.config["num_attention_heads"]
         kv_heads = self.config.get("num_key_value_heads", heads)
         scale = self.head_dim**-0.5 if scale is None else scale
-        spec = AttentionSpec(heads, kv_heads, self.head_dim, scale, self.build.dtype, window)
         name = f"{name}.self_attn"
-        return SelfAttention(self.build, name, self.hidden, spec, self._rotary, **options)
+        spec = self.build.spec(name, heads, kv_heads, self.head_dim, scale, window=window)
+        return SelfAttention(self.build, name, self.hidden, spec, self.rotary, **options)
 
     @property
-    def attention_layers(self) -> list[SelfAttention]:
-        return [block.attention for block in self._blocks]
+    def attention_layers(self) -> list[CachingLayer]:
+        """Each block's attention in order, and then the indexers."""
+        layers = [block.attention for block in self._blocks]
+        return [*layers, *(helper for layer in layers for helper in layer.helpers)]
 
     def bind(self, bindings: Sequence[tuple[KVCache, Plan]]) -> None:
         """Give each of `attention_layers` its KV memory and the plan of its group."""

@@ -19,7 +19,7 @@ class GptOss(Decoder):
         reader = ExpertReader(self.build, count, self.hidden, config["intermediate_size"])
         return MixtureOfExperts(
             self.build,
-            self.build.projection(f"{name}.mlp.router", count, self.hidden, bias=True),
+            self.build.scorer(f"{name}.mlp.router", count, self.hidden, bias=True),
             Routing(config.either("num_experts_per_tok", "experts_per_token")),
             reader.interleaved(f"{name}.mlp.experts", gating),
         )

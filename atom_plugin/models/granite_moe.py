@@ -35,5 +35,5 @@ class GraniteMoe(Decoder):
             experts = reader.fused(f"{name}.input_linear.weight", f"{name}.output_linear.weight")
         routing = Routing(self.config["num_experts_per_tok"], scale=self._block_scale)
         return MixtureOfExperts(
-            self.build, self.build.projection(router, count, self.hidden), routing, experts
+            self.build, self.build.scorer(router, count, self.hidden), routing, experts
         )

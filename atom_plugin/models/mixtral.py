@@ -15,7 +15,7 @@ class Mixtral(Mistral):
         reader = ExpertReader(self.build, count, self.hidden, self.config["intermediate_size"])
         return MixtureOfExperts(
             self.build,
-            self.build.projection(f"{name}.gate", count, self.hidden),
+            self.build.scorer(f"{name}.gate", count, self.hidden),
             Routing(self.config["num_experts_per_tok"]),
             reader.read(f"{name}.experts", parts=("w1", "w3", "w2")),
         )

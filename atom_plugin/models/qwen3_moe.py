@@ -19,7 +19,7 @@ class Qwen3Moe(Qwen3):
         reader = ExpertReader(self.build, count, self.hidden, config["moe_intermediate_size"])
         return MixtureOfExperts(
             self.build,
-            self.build.projection(f"{name}.mlp.gate", count, self.hidden),
+            self.build.scorer(f"{name}.mlp.gate", count, self.hidden),
             Routing(config["num_experts_per_tok"], normalise=config.get("norm_topk_prob", False)),
             reader.read(f"{name}.mlp.experts"),
         )

@@ -24,6 +24,10 @@ ARCHITECTURES = {
     "GraniteMoeForCausalLM": "granite_moe:GraniteMoe",
     "Glm4MoeForCausalLM": "glm4_moe:Glm4Moe",
     "GptOssForCausalLM": "gpt_oss:GptOss",
+    "DeepseekV2ForCausalLM": "deepseek_v2:DeepseekV2",
+    "DeepseekV3ForCausalLM": "deepseek_v3:DeepseekV3",
+    "DeepseekV32ForCausalLM": "deepseek_v3:DeepseekV3",
+    "GlmMoeDsaForCausalLM": "glm_moe_dsa:GlmMoeDsa",
 }
 
 
@@ -35,17 +39,20 @@ def load_model(
     backend: "Backend",
     limits: "Limits",
     ranks: "Ranks",
+    fp8_cache: bool = False,
 ) -> "Decoder":
     """Build this rank's part of the model that config.json's `fields` describe."""
     from atom_plugin.layers.builder import Builder
     from atom_plugin.models.config import Config
     from atom_plugin.weights.checkpoint import Checkpoint
+    from atom_plugin.weights.formats import read_format
+    from atom_plugin.weights.matrices import Matrices
 
     config = Config(fields)
-    config.require(quantization_config=None)
     checkpoint = Checkpoint(index, dtype, backend.device)
+    matrices = Matrices(checkpoint, read_format(config.get("quantization_config")))
     family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[architecture]}")
-    model = family(config, Builder(checkpoint, backend, limits, ranks))
+    model = family(config, Builder(checkpoint, matrices, backend, limits, ranks, fp8_cache))
     checkpoint.finish()
     machine.release_freed_memory()
     return model

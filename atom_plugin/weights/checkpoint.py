@@ -1,6 +1,6 @@
 """Hands out a checkpoint's tensors by name, and accounts for every one of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch import Tensor
 from atom_plugin.errors import AtomError
 from atom_plugin.weights.index import Stored, open_file
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
+_SIZED_ALIKE = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
 # Older exports store these, but they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
@@ -20,31 +21,39 @@ class Checkpoint:
         self, index: Mapping[str, Stored], dtype: torch.dtype, device: torch.device
     ) -> None:
         self.dtype = dtype
-        self._device = device
+        self.device = device
         self._unread = dict(index)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def view(self, name: str, *shape: int) -> Tensor:
-        """The tensor as it lies in its file. Cut it first, and `load` reads only that part."""
+    def stored(self, name: str) -> Stored:
         if name not in self._unread:
             raise AtomError(f"the checkpoint is incomplete: it lacks the tensor {name}")
-        stored = self._unread.pop(name)
-        if stored.dtype not in _FLOATS:
-            raise AtomError(f"tensor {name} is {stored.dtype}: quantised weights are not supported")
+        return self._unread[name]
+
+    def either(self, *spellings: str) -> str:
+        return next((name for name in spellings if name in self), spellings[0])
+
+    def view(self, name: str, *shape: int, dtypes: Sequence[str] = FLOATS) -> Tensor:
+        """The tensor as it lies in its file. Cut it first, and `load` reads only that part."""
+        stored = self.stored(name)
+        del self._unread[name]
+        if stored.dtype not in dtypes:
+            expected = "a float" if dtypes == FLOATS else " or ".join(dtypes)
+            raise AtomError(f"tensor {name} is {stored.dtype}, but the config implies {expected}")
         if stored.shape != shape:
             found, wanted = list(stored.shape), list(shape)
             raise AtomError(f"tensor {name} has shape {found}, but the config implies {wanted}")
-        if self._device.type == "meta" or stored.path is None:
-            return torch.empty(shape, device="meta")
+        if self.device.type == "meta" or stored.path is None:
+            return torch.empty(shape, dtype=_SIZED_ALIKE[stored.itemsize], device="meta")
         # Opened for each tensor, so that the mapping goes once the back end has packed it.
         with open_file(stored.path) as file:
             return file.get_tensor(name)
 
     def load(self, view: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dense = torch.contiguous_format
-        return view.to(self._device, dtype or self.dtype, copy=True, memory_format=dense)
+        return view.to(self.device, dtype or self.dtype, copy=True, memory_format=dense)
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.load(self.view(name, *shape))

@@ -1,6 +1,7 @@
 """What a checkpoint holds, read from its safetensors headers alone."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,11 @@ class Stored:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return -(-int(bits[0]) // 8) if bits else 1
 
 
 def index_files(files: Iterable[Path]) -> dict[str, Stored]:

@@ -3,9 +3,12 @@
 from atom_plugin.errors import AtomError
 
 
-def share(total: int, rank: int, size: int) -> slice:
-    """One of `size` nearly equal parts."""
-    return slice(total * rank // size, total * (rank + 1) // size)
+def share(total: int, rank: int, size: int, unit: int = 1) -> slice:
+    """One of `size` nearly equal parts, cut at multiples of `unit` if there are enough of those."""
+    units = -(-total // unit)
+    if units < size:
+        unit, units = 1, total
+    return slice(units * rank // size * unit, min(units * (rank + 1) // size * unit, total))
 
 
 def head_shares(heads: int, kv_heads: int, rank: int, size: int) -> tuple[slice, slice]:

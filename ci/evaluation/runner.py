@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import Batch, Limits, Ranks
-from atom_plugin.kernels import cases
+from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Ranks
+from atom_plugin.kernels import paged_cases
 from atom_plugin.kernels.interface import Backend
 from atom_plugin.models.config import read_fields
 from atom_plugin.models.registry import load_model
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files
 
-BLOCK = cases.VLLM_PAGING.block_size
+BLOCK = paged_cases.VLLM_PAGING.block_size
 Tokens = list[int]
 
 
@@ -29,6 +29,7 @@ class Runner:
         sequences: int = 4,
         ranks: Ranks | None = None,
         fields: Mapping[str, Any] | None = None,  # in place of its config.json
+        fp8_cache: bool = False,
     ) -> None:
         index, fields = index_files(locate(str(model))), fields or read_fields(str(model))
         limits, architecture = (
@@ -36,7 +37,7 @@ class Runner:
             fields["architectures"][0],
         )
         self.model = load_model(
-            architecture, fields, index, dtype, backend, limits, ranks or Ranks()
+            architecture, fields, index, dtype, backend, limits, ranks or Ranks(), fp8_cache
         )
         self.sampler, self._device = backend.sampler(), backend.device
         blocks = -(-context // BLOCK) * sequences
@@ -44,11 +45,15 @@ class Runner:
         self._lengths = [0] * sequences
         layers = self.model.attention_layers
         self._plan = layers[0].kernel.new_plan(limits)
-        shape = blocks, layers[0].spec.kv_heads, BLOCK, 2 * layers[0].spec.head_dim
-        unwritten = (torch.full(shape, torch.nan, dtype=dtype, device=self._device) for _ in layers)
-        self.model.bind(
-            [(cases.paged_cache(kv, cases.VLLM_PAGING), self._plan) for kv in unwritten]
-        )
+
+        def unwritten(spec: AttentionSpec) -> KVCache:
+            shape, nan = (blocks, spec.kv_heads, BLOCK, spec.cached_dim), (
+                255 if spec.fp8 else torch.nan
+            )
+            memory = torch.full(shape, nan, dtype=spec.cache_dtype, device=self._device)
+            return KVCache.within(memory, spec)
+
+        self.model.bind([(unwritten(layer.spec), self._plan) for layer in layers])
 
     def reset(self) -> None:
         self._lengths = [0] * len(self._lengths)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
-from atom_plugin.kernels import cases, self_check
+from atom_plugin.kernels import cases, paged_cases, self_check
 from atom_plugin.kernels.aiter import calls, layout
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.gpu import INTERPRETER
@@ -20,9 +20,11 @@ from tests.kernels.test_ops import CLAMPED, REFERENCE, ROUTINGS, Ops, check, eac
 
 INSTINCT = dataclasses.replace(INTERPRETER, arch="gfx942")
 CPU = torch.device("cpu")
-SGLANG_PAGES = cases.Paging(16, interleaved=False, index_dtype=torch.int64)
+SGLANG_PAGES = paged_cases.Paging(16, interleaved=False, index_dtype=torch.int64)
 each_16_bit = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-each_paging = pytest.mark.parametrize("paging", [cases.VLLM_PAGING, SGLANG_PAGES], ids=["v", "s"])
+each_paging = pytest.mark.parametrize(
+    "paging", [paged_cases.VLLM_PAGING, SGLANG_PAGES], ids=["v", "s"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -60,12 +62,14 @@ class TestTritonKernels:
     @pytest.mark.parametrize("window", [None, 20])
     def test_attention(self, backend, dtype, window):
         spec = AttentionSpec(2, 1, 32, 0.2, dtype, window)
-        check(cases.attention, backend, dtype, spec, [(0, 3), (70, 1), (5, 0), (31, 2)])
+        check(paged_cases.attention, backend, dtype, spec, [(0, 3), (70, 1), (5, 0), (31, 2)])
 
     @each_paging
     def test_they_are_the_ones_that_run(self, backend, called, paging):
         spec = AttentionSpec(4, 2, 32, 0.2, torch.bfloat16)
-        check(cases.attention, backend, spec.dtype, spec, [(20, 3), (9, 1)], paging, padding=1)
+        check(
+            paged_cases.attention, backend, spec.dtype, spec, [(20, 3), (9, 1)], paging, padding=1
+        )
         check(cases.norm, backend, spec.dtype, spec.dtype, 2, 64, True)
         assert set(called) == {
             calls.ROTATE_AND_CACHE,
@@ -75,7 +79,7 @@ class TestTritonKernels:
 
     def test_a_context_long_enough_to_be_split(self, backend):
         spec = AttentionSpec(2, 1, 32, 0.2, torch.float32)
-        check(cases.attention, backend, spec.dtype, spec, [(530, 1)], padding=1)
+        check(paged_cases.attention, backend, spec.dtype, spec, [(530, 1)], padding=1)
 
 
 @each_16_bit
@@ -120,7 +124,7 @@ def test_the_shuffled_cache_by_round_trip(dtype, paging, sequences, by_assembly)
 
 def test_aiters_own_writer_shuffles_keys_as_we_do():
     spec = AttentionSpec(1, 1, 128, 0.1, torch.bfloat16)
-    batch, blocks = cases.paged_batch([(10, 9)], SGLANG_PAGES, CPU)
+    batch, blocks = paged_cases.paged_batch([(10, 9)], SGLANG_PAGES, CPU)
     q, k, v = torch.randn(3, 9, 128).bfloat16()
     ours, theirs = (KVCache(*q.new_zeros(2, blocks, 1, 16, 128)) for _ in range(2))
     op = TritonAttention(spec, INSTINCT, layout.PACK)

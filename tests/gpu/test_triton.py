@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from atom_plugin.contract import AttentionSpec, Limits
-from atom_plugin.kernels import cases
+from atom_plugin.kernels import cases, paged_cases
 from atom_plugin.kernels.gpu import INTERPRETER, Gpu
 from atom_plugin.kernels.triton.backend import TritonBackend
 from tests.kernels.test_ops import BATCHES, REFERENCE, Ops, check, random_logits, sampling
@@ -25,7 +25,7 @@ class TestTriton(Ops):
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
 def test_the_other_tiles(arch):
     backend, spec = TritonBackend(Gpu(CPU, arch, 4)), AttentionSpec(6, 2, 64, 0.1, torch.bfloat16)
-    check(cases.attention, backend, spec.dtype, spec, BATCHES["ragged"])
+    check(paged_cases.attention, backend, spec.dtype, spec, BATCHES["ragged"])
     check(cases.vocabulary, backend, torch.float32, spec.dtype, 150, 200, 72)
 
 
@@ -34,17 +34,17 @@ def test_long_and_short_decodes_share_one_number_of_splits(units):
     backend, spec = TritonBackend(Gpu(CPU, "gfx942", units)), AttentionSpec(
         20, 1, 32, 2, SPEC.dtype
     )
-    check(cases.attention, backend, spec.dtype, spec, [(1100, 1), (0, 1), (64, 1)])
+    check(paged_cases.attention, backend, spec.dtype, spec, [(1100, 1), (0, 1), (64, 1)])
 
 
 def test_a_graph_for_a_larger_step_replays_a_smaller_one():
     """A graph freezes the grid and the addresses, and sees only what `update` writes."""
-    captured, blocks = cases.paged_batch([(150, 1)] * 4, cases.VLLM_PAGING, CPU)
-    replayed, _ = cases.paged_batch([(140, 1), (3, 1)], cases.VLLM_PAGING, CPU)
+    captured, blocks = paged_cases.paged_batch([(150, 1)] * 4, paged_cases.VLLM_PAGING, CPU)
+    replayed, _ = paged_cases.paged_batch([(140, 1), (3, 1)], paged_cases.VLLM_PAGING, CPU)
 
     def replay(backend, rows):
         torch.manual_seed(0)
-        cache = cases.paged_cache(torch.randn(blocks, 2, 16, 64), cases.VLLM_PAGING)
+        cache = paged_cases.paged_cache(torch.randn(blocks, 2, 16, 64), paged_cases.VLLM_PAGING)
         q, k, v = torch.randn(4, 256)[:rows].split([128, 64, 64], 1)
         op, out = backend.attention(SPEC), torch.zeros(rows, 128)
         plan = op.new_plan(Limits(4, 4, 200))
@@ -62,8 +62,10 @@ def test_a_graph_for_a_larger_step_replays_a_smaller_one():
 
 
 def test_what_a_block_held_before_does_not_matter():
-    batch, blocks = cases.paged_batch([(0, 19), (0, 1)], cases.VLLM_PAGING, CPU)
-    cache = cases.paged_cache(torch.full((blocks, 2, 16, 64), torch.nan), cases.VLLM_PAGING)
+    batch, blocks = paged_cases.paged_batch([(0, 19), (0, 1)], paged_cases.VLLM_PAGING, CPU)
+    cache = paged_cases.paged_cache(
+        torch.full((blocks, 2, 16, 64), torch.nan), paged_cases.VLLM_PAGING
+    )
     q, k, v = torch.randn(20, 256).split([128, 64, 64], 1)
     op, out = TritonBackend(INTERPRETER).attention(SPEC), torch.full((20, 128), torch.nan)
     plan = op.new_plan(Limits(20, 2, 200))
@@ -76,7 +78,7 @@ def test_what_a_block_held_before_does_not_matter():
 def test_a_step_beyond_the_limits_is_refused():
     plan = TritonBackend(INTERPRETER).attention(SPEC).new_plan(Limits(4, 1, 16))
     with pytest.raises(ValueError, match="1 sequences of 5 tokens exceed"):
-        plan.update(cases.paged_batch([(0, 5)], cases.VLLM_PAGING, CPU)[0])
+        plan.update(paged_cases.paged_batch([(0, 5)], paged_cases.VLLM_PAGING, CPU)[0])
 
 
 class NoReadBack(TorchDispatchMode):
@@ -90,7 +92,7 @@ class NoReadBack(TorchDispatchMode):
 
 def test_planning_and_sampling_read_nothing_back():
     backend, logits, how = TritonBackend(INTERPRETER), random_logits(3, 50), sampling(3, top_p=0.5)
-    batch, _ = cases.paged_batch(BATCHES["ragged"], cases.VLLM_PAGING, CPU)
+    batch, _ = paged_cases.paged_batch(BATCHES["ragged"], paged_cases.VLLM_PAGING, CPU)
     with NoReadBack():
         backend.attention(SPEC).new_plan(Limits(99, 9, 200)).update(batch)
         backend.sampler().sample(logits, how, torch.empty_like(logits))

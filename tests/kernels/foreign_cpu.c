@@ -41,8 +41,8 @@ static void check(i64 dtype) {
     i64 stride = WIDTH * (dtype == F32 ? 4 : 2);
     Rows rows = {(char *)x, stride}, logits = {(char *)products, TOKENS * 4};
 
-    Weights weights = {calloc(160 * 64, 4), dtype, WIDTH, TOKENS, .scale = 1};
-    run(PACK, &(Pack){weights, rows, 0});
+    Weights weights = {calloc(160 * 64, 4), dtype, dtype, WIDTH, TOKENS, CHUNK, .scale = 1};
+    run(PACK, &(Pack){weights, rows, {0}, 0});
     run(LINEAR, &(Linear){weights, TOKENS, F32, rows, logits});
     EACH(t, TOKENS) EACH(u, TOKENS) {
         int sum = 0;
@@ -50,12 +50,20 @@ static void check(i64 dtype) {
         expect("linear", products[t][u], sum, 0);
     }
 
+    static int8_t codes[TOKENS][WIDTH];
+    EACH(t, TOKENS) EACH(f, WIDTH) codes[t][f] = plain[t][f];
+    static float coded[TOKENS][TOKENS], unit = 1;
+    weights = (Weights){calloc(160, 68), dtype, INT8, WIDTH, TOKENS, MAX_SPAN, .scale = 1};
+    run(PACK, &(Pack){weights, {(char *)codes, WIDTH}, {(char *)&unit, 0}, 0});
+    run(LINEAR, &(Linear){weights, TOKENS, F32, rows, {(char *)coded, TOKENS * 4}});
+    EACH(t, TOKENS) EACH(u, TOKENS) expect("INT8", coded[t][u], products[t][u], 1e-4);
+
     // The rows are the queries, and one block of both keys and values.
     i64 starts[] = {0, TOKENS}, block = 0;
     Step step = {1, TOKENS, {starts, 1}, {starts + 1, 1}, .block_table = {&block, 1}, 1, 1};
     Pages pages = {(char *)x, 0, 0, stride};
-    Layer layer = {dtype, 1, 1, WIDTH, 0, 0.125, 1, TOKENS, pages, pages, &step};
-    run(ATTEND, &(Attend){layer, TOKENS, rows, {(char *)out, stride}, NULL});
+    Layer layer = {dtype, dtype, 1, 1, WIDTH, WIDTH, 0, 0, 0.125, 1, 1, 1, TOKENS, pages, pages, &step};
+    run(ATTEND, &(Attend){layer, TOKENS, rows, {(char *)out, stride}, NULL, {0}});
     EACH(t, TOKENS) EACH(f, WIDTH) {
         double sum = 0, total = 0;
         EACH(u, t + 1) sum += exp(products[t][u] / 8) * plain[u][f];

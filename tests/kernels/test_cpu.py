@@ -6,13 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from atom_plugin.contract import AttentionSpec, Limits
+from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels import cases
+from atom_plugin.kernels import cases, paged_cases
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Unsupported
 from tests.kernels.backends import CPU_TIERS, cpu_backend
-from tests.kernels.test_ops import CLAMPED, check, each_dtype, random_logits, sampling
+from tests.kernels.test_ops import (
+    CLAMPED,
+    REFERENCE,
+    check,
+    check_coded,
+    each_coding,
+    each_dtype,
+    latent,
+    random_logits,
+    sampling,
+)
 
 CPU = torch.device("cpu")
 
@@ -54,6 +64,47 @@ def test_experts_across_every_block_boundary(backend, dtype):
     check(cases.experts, backend, dtype, dtype, 30, 801, 290, 3, 2)
 
 
+@each_coding
+def test_a_quantised_row_ignores_its_neighbours(backend, coding):
+    check_coded(cases.linear, backend, torch.bfloat16, 110, 1696, 290, True, coding=coding)
+    op = backend.vocabulary(
+        cases.Inputs(backend, torch.bfloat16).projection(70, 1696, False, coding=coding).weight
+    )
+    x, together = normal(40, 1696, dtype=torch.bfloat16), torch.empty(40, 70)
+    x[0, 5], x[1, 900] = torch.nan, 1e4
+    op.logits(together, x)
+    assert together[0].isnan().all()
+    for rows in (1, 2, 5, 13):
+        backend.library.threads = 1 + rows % 5
+        some = torch.empty(rows, 70)
+        op.logits(some, x[-rows:])
+        assert torch.equal(some, together[-rows:])
+
+
+def test_head_linear_in_several_slabs(backend):
+    check(cases.head_linear, backend, torch.float32, torch.float32, 300, 12, 9, 5)
+
+
+def test_the_indexer_in_several_waves():
+    """Its scores would fill the workspace more than once."""
+    spec = AttentionSpec(2, 1, 8, 1.0, torch.bfloat16, latent=0, top=300)
+    found, wanted = (
+        paged_cases.selection(each.indexer(spec), CPU, spec, [(30_000, 150), (20, 1)])
+        for each in (cpu_backend(CPU_TIERS[0]), REFERENCE)
+    )
+    assert torch.equal(found, wanted)
+
+
+@pytest.mark.parametrize("key", [-1, 20])
+def test_a_selected_key_is_checked(key):
+    op = cpu_backend("portable").attention(spec := latent(torch.float32, top=4))
+    batch, blocks = paged_cases.paged_batch([(19, 1)], paged_cases.VLLM_PAGING, CPU)
+    plan, cache = op.new_plan(Limits(1, 1, 20)), KVCache.within(normal(blocks, 1, 16, 56), spec)
+    plan.update(batch)
+    with pytest.raises(ValueError, match="selected key"):
+        op.run(normal(1, 120), normal(1, 168), cache, plan, torch.tensor([[0, 1, 2, key]]).int())
+
+
 def small_experts(backend, dtype):
     gate, up, down = normal(3, 6, 70, 70, dtype=dtype) / 8
     return backend.experts(ExpertWeights(*map(Projection, (gate, up, down))))
@@ -82,12 +133,14 @@ def test_an_expert_id_is_checked(backend, expert):
 class Sequence:
     """One sequence whose keys and values are already in the cache."""
 
-    def __init__(self, backend, spec, length, paging=cases.VLLM_PAGING):
+    def __init__(self, backend, spec, length, paging=paged_cases.VLLM_PAGING):
         self.op, self.paging, self.length = backend.attention(spec), paging, length
         self.plan = self.op.new_plan(Limits(length, 1, length))
-        self.batch, blocks = cases.paged_batch([(0, length)], paging, CPU)
+        self.batch, blocks = paged_cases.paged_batch([(0, length)], paging, CPU)
         shape = blocks, spec.kv_heads, paging.block_size, 2 * spec.head_dim
-        self.cache = cases.paged_cache(torch.full(shape, torch.nan, dtype=spec.dtype), paging)
+        self.cache = paged_cases.paged_cache(
+            torch.full(shape, torch.nan, dtype=spec.dtype), paging, spec
+        )
         self.q = normal(length, spec.heads * spec.head_dim, dtype=spec.dtype)
         self.k, self.v = normal(2, length, spec.kv_heads * spec.head_dim, dtype=spec.dtype)
 
@@ -96,7 +149,7 @@ class Sequence:
         self.op.rotate_and_cache(self.q, self.k, self.v, None, self.cache, self.plan)
 
     def attend(self, first, end):
-        chunk, _ = cases.paged_batch([(first, end - first)], self.paging, CPU)
+        chunk, _ = paged_cases.paged_batch([(first, end - first)], self.paging, CPU)
         chunk.block_table = self.batch.block_table
         self.plan.update(chunk)
         out = torch.empty_like(self.q[first:end])
@@ -108,7 +161,9 @@ class Sequence:
 @pytest.mark.parametrize("window", [None, 150])
 def test_attention_ignores_chunks_threads_and_paging(backend, dtype, window):
     spec = AttentionSpec(6, 2, 40, 0.2, dtype, window)
-    whole, paged = Sequence(backend, spec, 400), Sequence(backend, spec, 400, cases.SGLANG_PAGING)
+    whole, paged = Sequence(backend, spec, 400), Sequence(
+        backend, spec, 400, paged_cases.SGLANG_PAGING
+    )
     whole.write(), paged.write()
     wanted = whole.attend(0, 400)
     assert wanted.isfinite().all()
@@ -121,7 +176,7 @@ def test_attention_ignores_chunks_threads_and_paging(backend, dtype, window):
 def test_attention_at_the_widest_head_and_the_largest_group(backend):
     spec = AttentionSpec(100, 1, 256, 0.06, torch.bfloat16)
     for sequences in ([(200, 1)], [(130, 3)]):
-        check(cases.attention, backend, spec.dtype, spec, sequences)
+        check(paged_cases.attention, backend, spec.dtype, spec, sequences)
 
 
 def test_a_token_is_not_poisoned_by_a_later_one(backend):
@@ -209,8 +264,8 @@ def test_a_wrong_buffer_never_reaches_c(out):
 
 
 def test_what_is_not_covered_is_declared():
-    with pytest.raises(Unsupported, match="256"):
-        cpu_backend("portable").attention(AttentionSpec(1, 1, 512, 1.0, torch.float32))
+    with pytest.raises(Unsupported, match="576"):
+        cpu_backend("portable").attention(AttentionSpec(1, 1, 640, 1.0, torch.float32))
     with pytest.raises(Unsupported, match="float64"):
         cpu_backend("portable").linear(Projection(normal(4, 4).double()))
     with pytest.raises(AtomError, match="this CPU has only"):

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from atom_plugin.contract import AttentionSpec, Sampling
-from atom_plugin.kernels import cases
+from atom_plugin.kernels import cases, paged_cases
 from atom_plugin.kernels.interface import NO_TOKEN, SILU, Choice, Gating, Projection, Routing
 from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.quantised import Element
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 
 REFERENCE = ReferenceBackend()
@@ -19,6 +20,7 @@ BATCHES = {
     "decodes": [(0, 1), (127, 1), (128, 1), (31, 1)],
     "ragged": [(0, 37), (140, 1), (5, 0), (100, 45), (15, 2)],
 }
+each_coding = pytest.mark.parametrize("coding", cases.CODINGS.values(), ids=cases.CODINGS)
 CLAMPED = Gating(1.702, 1.2, 1.0)
 
 
@@ -33,12 +35,23 @@ ROUTINGS = {
     "all": (3, Routing(3)),
     "sigmoid": (20, grouped(20, normalise=False, shared=2)),
     "groups": (24, grouped(24, scale=2.5, groups=4, groups_kept=2, shared=1)),
+    "softmax groups": (24, Routing(3, normalise=False, groups=6, groups_kept=2)),
 }
 
 
 def check(case, backend, dtype, *args, **kwargs):
     found, wanted = (case(each, *args, **kwargs) for each in (backend, REFERENCE))
     assert cases.error(found, wanted) <= cases.TOLERANCE[dtype]
+
+
+def check_coded(case, backend, dtype, *args, coding):
+    """Under INT8 weights a CPU holds inputs in 16-bit integers, so fp32 has only fp16's bound."""
+    narrowed = dtype == torch.float32 and coding.element is Element.INT8 and backend.name == "cpu"
+    check(case, backend, torch.float16 if narrowed else dtype, dtype, *args, coding=coding)
+
+
+def latent(dtype, heads=3, **options):
+    return AttentionSpec(heads, 1, 56, 0.15, dtype, latent=40, **options)
 
 
 def sampling(rows, device="cpu", top_p_of_whole=False, **given):
@@ -106,7 +119,7 @@ class Ops:
     @pytest.mark.parametrize("batch, window", [("long decode", None), ("ragged", 20)])
     def test_attention_sinks(self, backend, dtype, batch, window):
         spec = AttentionSpec(6, 2, 32, 0.2, dtype, window)
-        check(cases.attention, backend, dtype, spec, BATCHES[batch], sinks=True)
+        check(paged_cases.attention, backend, dtype, spec, BATCHES[batch], sinks=True)
 
     @each_dtype
     @pytest.mark.parametrize("tokens, size, hidden", [(0, 32, 32), (1, 512, 64), (21, 307, 45)])
@@ -117,11 +130,13 @@ class Ops:
         assert cases.error([logits], wanted[1:]) <= cases.TOLERANCE[torch.float32]
 
     @each_dtype
-    @pytest.mark.parametrize("paging", [cases.VLLM_PAGING, cases.SGLANG_PAGING], ids=["v", "s"])
+    @pytest.mark.parametrize(
+        "paging", [paged_cases.VLLM_PAGING, paged_cases.SGLANG_PAGING], ids=["v", "s"]
+    )
     @pytest.mark.parametrize("batch", BATCHES)
     def test_attention(self, backend, dtype, batch, paging):
         spec = AttentionSpec(6, 2, 64, 0.125, dtype)
-        check(cases.attention, backend, dtype, spec, BATCHES[batch], paging)
+        check(paged_cases.attention, backend, dtype, spec, BATCHES[batch], paging)
 
     @each_dtype
     @pytest.mark.parametrize(
@@ -135,13 +150,79 @@ class Ops:
     )
     def test_attention_variants(self, backend, dtype, shape, options):
         spec = AttentionSpec(*shape, dtype)
-        check(cases.attention, backend, dtype, spec, BATCHES["ragged"], **options)
+        check(paged_cases.attention, backend, dtype, spec, BATCHES["ragged"], **options)
 
     @pytest.mark.parametrize("window", [1, 20, 150])
     @pytest.mark.parametrize("batch", ["long decode", "ragged"])
     def test_sliding_window(self, backend, batch, window):
         spec = AttentionSpec(4, 2, 32, 0.2, torch.float32, window)
-        check(cases.attention, backend, spec.dtype, spec, BATCHES[batch])
+        check(paged_cases.attention, backend, spec.dtype, spec, BATCHES[batch])
+
+    @each_dtype
+    def test_layer_norm(self, backend, dtype):
+        check(cases.norm, backend, dtype, dtype, 19, 101, False, bias=True)
+
+    @each_dtype
+    @pytest.mark.parametrize("shape", [(0, 2, 32, 32), (1, 5, 20, 72), (19, 3, 45, 33)], ids=str)
+    def test_head_linear(self, backend, dtype, shape):
+        check(cases.head_linear, backend, dtype, dtype, *shape)
+
+    @each_dtype
+    @pytest.mark.parametrize("top", [None, 135])
+    @pytest.mark.parametrize("batch", ["empty", "long decode", "decodes", "ragged"])
+    def test_latent_attention(self, backend, dtype, batch, top):
+        paging = paged_cases.SGLANG_PAGING if batch == "decodes" else paged_cases.VLLM_PAGING
+        check(paged_cases.attention, backend, dtype, latent(dtype, top=top), BATCHES[batch], paging)
+
+    @pytest.mark.parametrize("top", [None, 7])
+    def test_latent_attention_at_its_real_width(self, backend, top):
+        spec = AttentionSpec(20, 1, 576, 0.05, torch.bfloat16, latent=512, top=top)
+        check(paged_cases.attention, backend, spec.dtype, spec, [(40, 2), (3, 1)], padding=2)
+
+    @pytest.mark.parametrize(
+        "dtype, fp8",
+        [*((each, False) for each in cases.TOLERANCE), (torch.bfloat16, True)],
+        ids=str,
+    )
+    @pytest.mark.parametrize(
+        "paging", [paged_cases.VLLM_PAGING, paged_cases.SGLANG_PAGING], ids=["v", "s"]
+    )
+    def test_indexer(self, backend, dtype, fp8, paging):
+        spec = AttentionSpec(14, 1, 24, 1.0, dtype, latent=0, top=20, fp8=fp8)
+        step = [(17, 6), (300, 1), (5, 0), (126, 4), (0, 1)]
+        found, wanted = (
+            paged_cases.selection(each.indexer(spec), each.device, spec, step, paging)
+            for each in (backend, REFERENCE)
+        )
+        assert torch.equal(found.cpu(), wanted)
+
+    @each_dtype
+    @pytest.mark.parametrize("batch", ["long decode", "ragged"])
+    @pytest.mark.parametrize("is_latent", [False, True])
+    def test_fp8_cache(self, backend, dtype, batch, is_latent):
+        spec = AttentionSpec(4, 2, 44, 0.2, dtype, fp8=True, cache_scales=(0.7, 0.005))
+        if is_latent:
+            spec = latent(dtype, fp8=True, cache_scales=(0.7, 0.7))
+        check(paged_cases.attention, backend, dtype, spec, BATCHES[batch])
+
+    @each_dtype
+    @each_coding
+    @pytest.mark.parametrize("shape", [(1, 352, 70, False, True), (17, 160, 53, True)], ids=str)
+    def test_quantised_linear(self, backend, dtype, coding, shape):
+        check_coded(cases.linear, backend, dtype, *shape, coding=coding)
+
+    @each_coding
+    def test_quantised_experts(self, backend, coding):
+        """In fp32, where the second rounding is all but sure to go the same way."""
+        if coding.element is Element.INT8 and coding.rounding:
+            coding = cases.Coding(Element.FP8, None, coding.rounding)  # see `check_coded`
+        check_coded(cases.experts, backend, torch.float32, 9, 160, 96, 4, 2, CLAMPED, coding=coding)
+
+    @pytest.mark.parametrize("coding", ["FP8 blocks", "INT8 weights", "MXFP4 weights"])
+    def test_quantised_vocabulary(self, backend, coding):
+        check_coded(
+            cases.vocabulary, backend, torch.float16, 5, 77, 160, coding=cases.CODINGS[coding]
+        )
 
     @pytest.mark.parametrize("width", [1, 77, 5000])
     def test_log_softmax(self, backend, width):

@@ -20,6 +20,15 @@ _WINDOW = {"sliding_window": 24}
 _UPPER_WINDOW = {"use_sliding_window": True, "max_window_layers": 1, **_WINDOW}
 _EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+_LATENT = {
+    **{"kv_lora_rank": 40, "q_lora_rank": 24, "num_key_value_heads": 6, "num_hidden_layers": 3},
+    **{"qk_nope_head_dim": 20, "qk_rope_head_dim": 12, "v_head_dim": 28},
+    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2},
+    **{"moe_intermediate_size": 37, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5},
+}
+_SCALED = {"rope_parameters": {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.7, **_YARN}}
+# With few heads, many keys would tie at a score of zero, and transformers breaks ties at will.
+_INDEXER = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 20}
 
 # By transformers' name for each: our class, and the config fields that bring out its features.
 FAMILIES = {
@@ -49,6 +58,13 @@ FAMILIES = {
         "GptOss",
         {"head_dim": 20, "swiglu_limit": 1.5, "num_hidden_layers": 4, **_EXPERTS, **_WINDOW}
         | {"rope_parameters": {"rope_theta": 150000.0, "truncate": False, **_YARN}},
+    ),
+    "deepseek_v2": ("DeepseekV2", _LATENT | _SCALED | {"topk_method": "group_limited_greedy"}),
+    "deepseek_v3": ("DeepseekV3", _LATENT | _SCALED),
+    "deepseek_v32": ("DeepseekV3", _LATENT | _SCALED | _INDEXER),
+    "glm_moe_dsa": (
+        "GlmMoeDsa",
+        _LATENT | _INDEXER | {"num_hidden_layers": 4, "index_topk_freq": 2},
     ),
 }
 

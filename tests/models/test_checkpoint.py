@@ -73,7 +73,7 @@ def test_a_missing_shard_or_index(small_llama):
     [
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"hidden_size": None}, "lacks hidden_size"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "format awq"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"rope_parameters": {"rope_type": "linear"}}, "needs 'factor'"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [2]}}, "mrope_section"),

@@ -25,6 +25,10 @@ VARIANTS = [
     *((family, {"as_published": False}) for family in ("mixtral", "qwen3_moe", "granitemoe")),
     ("glm4_moe", {"as_published": False, "norm_topk_prob": False, "use_qk_norm": False}),
     ("glm4_moe", {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "shard_size": "50kB"}),
+    ("deepseek_v2", {"q_lora_rank": None, "topk_method": "greedy", "attention_bias": True}),
+    ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "as_published": False}),
+    ("deepseek_v3", {"q_lora_rank": None, "n_group": 1, "topk_group": 1}),
+    ("glm_moe_dsa", {"index_topk_pattern": "FSSF", "mlp_layer_types": ["sparse", "dense"] * 2}),
     ("mistral", {"sliding_window": None}),
     ("qwen2", {"use_sliding_window": False}),
     ("qwen3", {"layer_types": ["sliding_attention", "full_attention"]}),
@@ -104,16 +108,27 @@ class ThreadRanks(Ranks):
 @pytest.mark.parametrize("size", [2, 4, 8])
 def test_sharded_logits(tmp_path, family, size):
     """With 4 KV heads, 8 ranks have to share them. No other size divides evenly."""
-    save(tmp_path, family, hidden_size=96, num_attention_heads=8, num_key_value_heads=4)
+    latent = "kv_lora_rank" in FAMILIES[family][1]
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8 if latent else 4}
+    save(tmp_path, family, hidden_size=96, **heads)
     parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
     ranks = (ThreadRanks(rank, parts, barrier) for rank in range(size))
     runners = [Runner(tmp_path, CpuBackend(), torch.float32, ranks=each) for each in ranks]
-    assert runners[-1].model.attention_layers[0].spec.kv_heads == max(4 // size, 1)
+    assert runners[-1].model.attention_layers[0].spec.kv_heads == (
+        1 if latent else max(4 // size, 1)
+    )
     with ThreadPoolExecutor(size) as pool:
         # The first chunk is run op by op, and the second is recorded.
         first, *others = pool.map(lambda runner: runner.logits(TOKENS, chunk=130), runners)
     check(tmp_path, first)
     assert all(torch.equal(first, each) for each in others)
+
+
+def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):
+    wanted = Runner(save(tmp_path, "deepseek_v3"), CpuBackend(), torch.float32).logits(TOKENS)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"deepseek_v3"', '"kimi_k2"'))
+    assert torch.equal(Runner(tmp_path, CpuBackend(), torch.float32).logits(TOKENS), wanted)
 
 
 def test_a_size_that_cannot_be_split(tmp_path):
@@ -141,6 +156,10 @@ def test_layers_for_multi_token_prediction_are_skipped(tmp_path):
         ("mixtral", {"num_local_experts": 8}, r"gate.weight has shape \[7, 72\]"),
         ("glm4_moe", {"n_group": 5}, "n_group=5"),
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("glm_moe_dsa", {"indexer_types": ["shared"] * 4}, "first layer has no indexer"),
+        ("glm_moe_dsa", {"indexer_types": ["full"]}, r"indexer_types\[1\]=None"),
     ],
 )
 def test_an_option_that_we_do_not_implement(tmp_path, family, fields, cause):

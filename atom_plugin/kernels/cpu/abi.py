@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from atom_plugin.kernels.interface import Unsupported
+from atom_plugin.quantised import Element
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-PANEL, UNIT, CHUNK, MAX_HEAD_DIM, MAX_EXPERTS = 16, 32, 32, 256, 1024
+ELEMENTS = {Element.FP8: 3, Element.INT8: 4, Element.FP4: 5}
+PANEL, UNIT, CHUNK, MAX_SPAN = 16, 32, 32, 256
+MAX_HEAD_DIM, MAX_INDEX_HEADS, MAX_EXPERTS = 576, 128, 1024
 
 
 def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
@@ -24,17 +27,22 @@ class Indices(Structure):
     _fields_ = _fields(("data", c_void_p), ("wide", c_int64))
 
 
+class Rounding(Structure):
+    _fields_ = _fields(("element group power_of_two", c_int64), ("scale", c_void_p))
+
+
 class Weights(Structure):
     _fields_ = _fields(
         ("panels", c_void_p),
-        ("dtype inputs outputs gated", c_int64),
+        ("dtype element inputs outputs span gated", c_int64),
         ("bias", c_void_p),
         ("scale slope limit offset", c_double),
+        ("rounding", Rounding),
     )
 
 
 class Pack(Structure):
-    _fields_ = _fields(("weights", Weights), ("source", Rows), ("is_up", c_int64))
+    _fields_ = _fields(("weights", Weights), ("source scales", Rows), ("is_up", c_int64))
 
 
 class Embed(Structure):
@@ -45,10 +53,14 @@ class Linear(Structure):
     _fields_ = _fields(("weights", Weights), ("tokens out_dtype", c_int64), ("x out", Rows))
 
 
+class HeadLinear(Structure):
+    _fields_ = _fields(("first", Linear), ("heads x_step out_step", c_int64))
+
+
 class Norm(Structure):
     _fields_ = _fields(
         ("dtype tokens heads width", c_int64),
-        ("weight", c_void_p),
+        ("weight bias", c_void_p),
         ("eps", c_double),
         ("x residual out", Rows),
     )
@@ -83,8 +95,8 @@ class Pages(Structure):
 
 class Layer(Structure):
     _fields_ = _fields(
-        ("dtype heads kv_heads head_dim window", c_int64),
-        ("scale", c_double),
+        ("dtype cache_dtype heads kv_heads head_dim value_dim window top", c_int64),
+        ("scale key_scale value_scale", c_double),
         ("blocks block_size", c_int64),
         ("keys values", Pages),
         ("step", c_void_p),
@@ -97,12 +109,22 @@ class RotateAndCache(Structure):
         ("tokens", c_int64),
         ("q k v", Rows),
         ("angles", c_void_p),
-        ("angle_rows angle_width", c_int64),
+        ("angle_rows angle_width first_rotated", c_int64),
     )
 
 
 class Attend(Structure):
-    _fields_ = _fields(("layer", Layer), ("tokens", c_int64), ("q out", Rows), ("sinks", c_void_p))
+    _fields_ = _fields(
+        ("layer", Layer),
+        ("tokens", c_int64),
+        ("q out", Rows),
+        ("sinks", c_void_p),
+        ("selected", Rows),
+    )
+
+
+class Select(Structure):
+    _fields_ = _fields(("layer", Layer), ("tokens", c_int64), ("q weights selected", Rows))
 
 
 class LogSoftmax(Structure):
@@ -121,7 +143,10 @@ class Call(Structure):
     _fields_ = _fields(("op", c_int64), ("arguments", c_void_p))
 
 
-_ORDER = (Pack, Embed, Linear, Norm, Route, Experts, RotateAndCache, Attend, LogSoftmax, Sample)
+_ORDER = (
+    *(Pack, Embed, Linear, HeadLinear, Norm, Route, Experts),
+    *(RotateAndCache, Attend, Select, LogSoftmax, Sample),
+)
 OPS: dict[type, int] = {arguments: op for op, arguments in enumerate(_ORDER)}
 
 

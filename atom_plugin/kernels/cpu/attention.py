@@ -1,4 +1,4 @@
-"""The `cpu` back end's attention."""
+"""The `cpu` back end's attention, and its indexer."""
 
 import ctypes
 
@@ -10,6 +10,7 @@ from atom_plugin.kernels import interface
 from atom_plugin.kernels.cpu import abi
 from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.interface import Unsupported
+from atom_plugin.quantised import Element
 
 
 class _Plan:
@@ -37,6 +38,9 @@ class _Plan:
 
 class Attention:
     def __init__(self, library: Library, spec: AttentionSpec, sinks: Tensor | None) -> None:
+        abi.supported(spec.dtype)
+        if spec.value_dim > spec.head_dim or (spec.top or 0) < 0:
+            raise ValueError(f"{spec} makes no sense")
         if spec.head_dim > abi.MAX_HEAD_DIM:
             raise Unsupported(f"the cpu back end takes heads of up to {abi.MAX_HEAD_DIM} features")
         if spec.heads % spec.kv_heads:
@@ -50,7 +54,7 @@ class Attention:
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         rotary: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
@@ -61,22 +65,56 @@ class Attention:
             tokens,
             self._heads("q", q, tokens, spec.heads),
             self._heads("k", k, tokens, spec.kv_heads),
-            self._heads("v", v, tokens, spec.kv_heads),
+            abi.rows("v", v, spec.dtype, tokens, spec.kv_heads * spec.head_dim),
+            first_rotated=spec.latent or 0,
         )
+        if (v is None) == (spec.latent is None):
+            raise ValueError("v must be given, unless the keys hold it")
         if rotary is not None:
             call.angle_rows, call.angle_width = rotary.shape
             call.angles = abi.pointer("rotary", rotary, torch.float32, *rotary.shape)
-            if call.angle_width > spec.head_dim or not rotary.is_contiguous():
+            if call.first_rotated + call.angle_width > spec.head_dim or not rotary.is_contiguous():
                 raise ValueError("rotary must be contiguous, and no wider than a head")
         self._library.call(call)
 
-    def run(self, out: Tensor, q: Tensor, cache: KVCache, plan: interface.Plan) -> None:
-        heads, tokens = self._spec.heads, q.shape[0]
-        rows = self._heads("q", q, tokens, heads), self._heads("out", out, tokens, heads)
-        call = abi.Attend(self._layer(cache, plan), tokens, *rows)
+    def run(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: KVCache,
+        plan: interface.Plan,
+        selected: Tensor | None = None,
+    ) -> None:
+        spec, tokens = self._spec, q.shape[0]
+        call = abi.Attend(
+            self._layer(cache, plan),
+            tokens,
+            self._heads("q", q, tokens, spec.heads),
+            abi.rows("out", out, spec.dtype, tokens, spec.heads * spec.value_dim),
+            selected=self._selected(selected, tokens),
+        )
         if self._sinks is not None:
-            call.sinks = abi.pointer("sinks", self._sinks, torch.float32, heads)
+            call.sinks = abi.pointer("sinks", self._sinks, torch.float32, spec.heads)
         self._library.call(call)
+
+    def select(
+        self, selected: Tensor, q: Tensor, weights: Tensor, cache: KVCache, plan: interface.Plan
+    ) -> None:
+        heads, tokens = self._spec.heads, q.shape[0]
+        self._library.call(
+            abi.Select(
+                self._layer(cache, plan),
+                tokens,
+                self._heads("q", q, tokens, heads),
+                abi.rows("weights", weights, torch.float32, tokens, heads),
+                self._selected(selected, tokens),
+            )
+        )
+
+    def _selected(self, selected: Tensor | None, tokens: int) -> abi.Rows:
+        if (selected is None) == bool(self._spec.top):
+            raise ValueError("selected keys go with a top, and only with one")
+        return abi.rows("selected", selected, torch.int32, tokens, self._spec.top or 0)
 
     def _heads(self, name: str, tensor: Tensor, tokens: int, heads: int) -> abi.Rows:
         return abi.rows(name, tensor, self._spec.dtype, tokens, heads * self._spec.head_dim)
@@ -86,17 +124,14 @@ class Attention:
             raise TypeError("the plan belongs to another back end")
         spec = self._spec
         blocks, _, block_size, _ = cache.keys.shape
-        shape = blocks, spec.kv_heads, block_size, spec.head_dim
+        shape, dtype = (blocks, spec.kv_heads, block_size), abi.DTYPES[spec.dtype]
         return abi.Layer(
-            abi.DTYPES[spec.dtype],
-            spec.heads,
-            spec.kv_heads,
-            spec.head_dim,
-            spec.window or 0,
-            spec.scale,
-            blocks,
-            block_size,
-            abi.pages("the key cache", cache.keys, spec.dtype, *shape),
-            abi.pages("the value cache", cache.values, spec.dtype, *shape),
+            *(dtype, abi.ELEMENTS[Element.FP8] if spec.fp8 else dtype),
+            *(spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim),
+            *(spec.window or 0, spec.top or 0, spec.scale),
+            *(spec.cache_scales if spec.fp8 else (1.0, 1.0)),
+            *(blocks, block_size),
+            abi.pages("the key cache", cache.keys, spec.cache_dtype, *shape, spec.head_dim),
+            abi.pages("the value cache", cache.values, spec.cache_dtype, *shape, spec.value_dim),
             ctypes.addressof(plan.step),
         )

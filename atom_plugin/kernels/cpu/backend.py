@@ -14,7 +14,8 @@ from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.cpu.moe import Experts, Router
 from atom_plugin.kernels.cpu.packed import Packed
-from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing
+from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing, Unsupported
+from atom_plugin.quantised import Weight
 
 
 class CpuBackend(interface.Backend):
@@ -26,17 +27,19 @@ class CpuBackend(interface.Backend):
         self.isa = self.library.isa
         self._arena = Arena()
 
-    def norm(self, weight: Tensor, eps: float) -> interface.Norm:
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
         weight = weight.contiguous()
         dtype, width = abi.supported(weight.dtype), len(weight)
-        abi.pointer("weight", weight, dtype, width)
+        bias = None if bias is None else bias.contiguous()
 
         def norm(out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
             tokens, heads = x.shape[0], max(x.shape[-1] // width, 1)
             named = {"x": x, "residual": residual, "out": out}.items()
             rows = (abi.rows(name, each, dtype, tokens, heads * width) for name, each in named)
+            gain = abi.pointer("weight", weight, dtype, width)
+            shift = None if bias is None else abi.pointer("bias", bias, dtype, width)
             self.library.call(
-                abi.Norm(abi.DTYPES[dtype], tokens, heads, width, weight.data_ptr(), eps, *rows)
+                abi.Norm(abi.DTYPES[dtype], tokens, heads, width, gain, shift, eps, *rows)
             )
 
         return norm
@@ -47,18 +50,25 @@ class CpuBackend(interface.Backend):
     def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
         return Packed(self.library, self._arena, gate, up)
 
+    def head_linear(self, weight: Tensor) -> interface.Linear:
+        return Packed(self.library, self._arena, Projection(weight)).by_head
+
     def router(self, projection: Projection, routing: Routing) -> interface.Router:
         return Router(self.library, self._arena, projection, routing)
 
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         return Experts(self.library, self._arena, weights)
 
-    def vocabulary(self, table: Tensor, logit_scale: float = 1.0) -> interface.Vocabulary:
+    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
         return Packed(self.library, self._arena, Projection(table, scale=logit_scale))
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
-        abi.supported(spec.dtype)
         return Attention(self.library, spec, sinks)
+
+    def indexer(self, spec: AttentionSpec) -> interface.Indexer:
+        if spec.heads > abi.MAX_INDEX_HEADS:
+            raise Unsupported(f"the cpu back end takes up to {abi.MAX_INDEX_HEADS} indexer heads")
+        return Attention(self.library, spec, None)
 
     def sampler(self) -> interface.Sampler:
         return _Sampler(self.library)
@@ -66,7 +76,7 @@ class CpuBackend(interface.Backend):
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         return self.library.record(step)
 
-    def between_ops(self, call: Callable[[], None]) -> None:
+    def between_ops(self, call: Callable[[], object]) -> None:
         self.library.between_ops(call)
 
 

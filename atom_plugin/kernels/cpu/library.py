@@ -25,7 +25,7 @@ class Library:
         self._run = native.atom_run
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
         self._run.restype = ctypes.c_char_p
-        self._recording: list[ctypes.Structure | Callable[[], None]] | None = None
+        self._recording: list[ctypes.Structure | Callable[[], object]] | None = None
 
     def call(self, arguments: ctypes.Structure) -> None:
         """Run the op that takes these arguments, or note it down while recording."""
@@ -34,7 +34,7 @@ class Library:
         else:
             self._recording.append(arguments)
 
-    def between_ops(self, call: Callable[[], None]) -> None:
+    def between_ops(self, call: Callable[[], object]) -> None:
         if self._recording is None:
             call()
         else:

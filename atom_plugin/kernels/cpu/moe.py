@@ -16,10 +16,8 @@ class Router:
     ) -> None:
         count = len(projection.weight)
         _require_few_enough(count)
-        size, uneven = divmod(count, routing.groups)
-        kept = min(routing.groups_kept, routing.groups)
-        if uneven or kept != routing.groups_kept or not 0 < routing.chosen <= size * kept:
-            raise ValueError(f"{routing} does not fit {count} experts")
+        if misfit := routing.misfit(count):
+            raise ValueError(misfit)
         self._library, self._routing = library, routing
         self._score = Packed(library, arena, projection)
 
@@ -42,7 +40,7 @@ class Experts:
     def __init__(self, library: Library, arena: Arena, weights: ExpertWeights) -> None:
         gate, down = weights.gate.weight, weights.down.weight
         _require_few_enough(len(gate))
-        if gate.mT.shape != down.shape or gate.dtype != down.dtype:
+        if (len(gate), *gate.shape[:0:-1]) != down.shape or gate.dtype != down.dtype:
             raise ValueError("the experts' down projections do not match their gates")
         self._library = library
         self._gate_up = Packed(library, arena, weights.gate, weights.up, gating=weights.gating)

@@ -1,12 +1,16 @@
 """Weights in the panels that the native matrix product reads."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from atom_plugin.kernels.cpu import abi
 from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
-from atom_plugin.kernels.interface import SILU, Gating, Projection
+from atom_plugin.kernels.interface import SILU, Gating, Projection, Unsupported
+from atom_plugin.quantised import Quantised, Weight, alike
 
 
 class Packed:
@@ -18,26 +22,27 @@ class Packed:
     def __init__(
         self, library: Library, arena: Arena, *parts: Projection, gating: Gating = SILU
     ) -> None:
-        self._library = library
-        self.dtype = dtype = abi.supported(parts[0].weight.dtype)
-        *experts, outputs, inputs = parts[0].weight.shape
+        self._library, first = library, parts[0].weight
+        self.dtype = abi.supported(first.dtype)
+        *experts, outputs, inputs = first.shape
         self.count, self.outputs, self.inputs = experts[0] if experts else 1, outputs, inputs
-        padded = outputs + -outputs % (abi.UNIT // len(parts))
-        shape = self.count, len(parts) * padded, inputs + -inputs % abi.CHUNK
-        self._panels = arena.zeros(shape, dtype)
+        if not alike(*(part.weight for part in parts)):
+            raise ValueError("a gate and its partner must be in one format")
+        padded, dtype = outputs + -outputs % (abi.UNIT // len(parts)), abi.DTYPES[self.dtype]
         self._bias = self._interleaved_biases(parts, padded)
         self.weights = abi.Weights(
-            *(self._panels.data_ptr(), abi.DTYPES[dtype], inputs, outputs, len(parts) > 1),
+            *(None, dtype, dtype, inputs, outputs, abi.CHUNK, len(parts) > 1),
             None if self._bias is None else self._bias.data_ptr(),
             *(parts[0].scale, gating.slope, gating.limit, gating.offset),
         )
+        row_bytes = (inputs + -inputs % abi.CHUNK) * self.dtype.itemsize
+        if isinstance(first, Quantised):
+            row_bytes = self._describe(first, parts[-1].weight)
+        self._panels = arena.zeros((self.count, len(parts) * padded * row_bytes), torch.uint8)
+        self.weights.panels = self._panels.data_ptr()
         for is_up, part in enumerate(parts):
-            matrices = part.weight.contiguous() if experts else [part.weight.contiguous()]
-            for panels, matrix in zip(self._panels, matrices, strict=True):
-                source = abi.rows("weight", matrix, dtype, outputs, inputs)
-                call = abi.Pack(self.weights, source, is_up)
-                call.weights.panels = panels.data_ptr()
-                library.call(call)
+            for index, panels in enumerate(self._panels):
+                self._pack(panels, part.weight[index] if experts else part.weight, is_up)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
         self._project(out, x, self.dtype)
@@ -50,6 +55,56 @@ class Packed:
         ids = abi.indices("token_ids", token_ids, tokens)
         rows = abi.rows("out", out, self.dtype, tokens, self.inputs)
         self._library.call(abi.Embed(self.weights, tokens, ids, rows))
+
+    def by_head(self, out: Tensor, x: Tensor) -> None:
+        tokens, heads, size = x.shape[0], self.count, self.dtype.itemsize
+        rows = [
+            abi.Rows(
+                abi.pointer(name, each, self.dtype, tokens, heads, width), each.stride(0) * size
+            )
+            for name, each, width in (("x", x, self.inputs), ("out", out, self.outputs))
+        ]
+        first = abi.Linear(self.weights, tokens, self.weights.dtype, *rows)
+        self._library.call(abi.HeadLinear(first, heads, x.stride(1) * size, out.stride(1) * size))
+
+    def _describe(self, weight: Quantised, partner: Any) -> int:
+        """Tells `weights` the format, and returns the bytes that one output takes."""
+        rounding, inputs = weight.rounding, self.inputs
+        for group in filter(None, (weight.group, rounding and rounding.group)):
+            if group % abi.CHUNK:
+                raise Unsupported(f"the cpu back end takes groups in multiples of {abi.CHUNK}")
+        self.weights.element = abi.ELEMENTS[weight.element]
+        self.weights.span = span = math.gcd(weight.group or 0, abi.MAX_SPAN)
+        if rounding:
+            static = None
+            if weight.input_scale is not None:
+                self._static = torch.maximum(weight.input_scale, partner.input_scale).view(-1)
+                static = abi.pointer("input_scales", self._static, torch.float32, self.count)
+            self.weights.rounding = abi.Rounding(
+                abi.ELEMENTS[rounding.element],
+                rounding.group or inputs,
+                rounding.power_of_two,
+                static,
+            )
+        codes = (inputs + -inputs % abi.CHUNK) // weight.element.per_byte
+        return codes + -(-inputs // span) * weight.scales.itemsize
+
+    def _pack(self, panels: Tensor, matrix: Weight, is_up: int) -> None:
+        call = abi.Pack(self.weights, is_up=is_up)
+        call.weights.panels = panels.data_ptr()
+        if isinstance(matrix, Tensor):
+            source = matrix.contiguous()
+            call.source = abi.rows("weight", source, self.dtype, self.outputs, self.inputs)
+        else:
+            per_byte, source = matrix.element.per_byte, matrix.codes.contiguous()
+            starts = torch.arange(0, self.inputs, self.weights.span)
+            scales = matrix.scales[:, starts // (matrix.group or self.inputs)].contiguous()
+            kind = torch.uint8 if per_byte == 2 else torch.float32
+            call.source = abi.rows(
+                "codes", source, torch.uint8, self.outputs, self.inputs // per_byte
+            )
+            call.scales = abi.rows("scales", scales, kind, self.outputs, len(starts))
+        self._library.call(call)
 
     def _project(self, out: Tensor, x: Tensor, out_dtype: torch.dtype) -> None:
         tokens = x.shape[0]

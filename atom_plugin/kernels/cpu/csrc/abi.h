@@ -6,15 +6,18 @@
 typedef int64_t i64;
 typedef const char *Error;  // NULL is success
 
-enum { F32, BF16, F16 };
+enum { F32, BF16, F16, FP8, INT8, FP4 };
 enum {
-    PACK, EMBED, LINEAR, NORM, ROUTE, EXPERTS, ROTATE_AND_CACHE, ATTEND, LOG_SOFTMAX, SAMPLE, OPS
+    PACK, EMBED, LINEAR, HEAD_LINEAR, NORM, ROUTE, EXPERTS,
+    ROTATE_AND_CACHE, ATTEND, SELECT, LOG_SOFTMAX, SAMPLE, OPS
 };
 
 // Weights are packed in panels of PANEL outputs, each one stream over all the inputs.
 // Outputs are padded to whole units, and inputs to whole chunks.
 enum { PANEL = 16, UNIT = 2 * PANEL, CHUNK = 32 };
-enum { MAX_HEAD_DIM = 256, MAX_EXPERTS = 1024, NO_TOKEN = -1 };
+// A quantised panel is cut into spans of inputs, each led by its outputs' scales.
+enum { MAX_SPAN = 256 };  // so that a span's integer sums fit in 32 bits
+enum { MAX_HEAD_DIM = 576, MAX_INDEX_HEADS = 128, MAX_EXPERTS = 1024, NO_TOKEN = -1 };
 
 typedef struct {
     char *data;
@@ -26,18 +29,27 @@ typedef struct {
     i64 wide;  // int64, or else int32
 } Indices;
 
+// How a product's input is quantised.
+typedef struct {
+    i64 element;  // F32 leaves it as it is
+    i64 group, power_of_two;
+    const float *scale;  // NULL, unless it is static
+} Rounding;
+
 typedef struct {
     char *panels;
-    i64 dtype, inputs, outputs;
+    i64 dtype, element;  // of the inputs, and of the weights
+    i64 inputs, outputs, span;
     i64 gated;    // each unit is a gate panel, then an up panel
     float *bias;  // in the panels' order, or NULL
     double scale;                 // on a plain output
     double slope, limit, offset;  // of the gate
+    Rounding rounding;
 } Weights;
 
 typedef struct {
     Weights weights;
-    Rows source;
+    Rows source, scales;  // a quantised row has a scale for each span
     i64 is_up;
 } Pack;
 
@@ -55,8 +67,13 @@ typedef struct {
 } Linear;
 
 typedef struct {
+    Linear first;  // the first head's; the panels of the rest follow
+    i64 heads, x_step, out_step;
+} HeadLinear;
+
+typedef struct {
     i64 dtype, tokens, heads, width;  // a row is `heads` times `width`
-    const void *weight;
+    const void *weight, *bias;  // the bias makes it a layer norm, and may be NULL
     double eps;
     Rows x, residual, out;  // the residual may be NULL
 } Norm;
@@ -87,9 +104,9 @@ typedef struct {
 } Pages;
 
 typedef struct {
-    i64 dtype, heads, kv_heads, head_dim;
-    i64 window;  // 0 is none
-    double scale;
+    i64 dtype, cache_dtype, heads, kv_heads, head_dim, value_dim;
+    i64 window, top;  // 0 is none
+    double scale, key_scale, value_scale;
     i64 blocks, block_size;
     Pages keys, values;
     const Step *step;
@@ -98,9 +115,9 @@ typedef struct {
 typedef struct {
     Layer layer;
     i64 tokens;
-    Rows q, k, v;
+    Rows q, k, v;  // v is NULL if k holds it
     const float *angles;  // or NULL
-    i64 angle_rows, angle_width;
+    i64 angle_rows, angle_width, first_rotated;
 } RotateAndCache;
 
 typedef struct {
@@ -108,7 +125,14 @@ typedef struct {
     i64 tokens;
     Rows q, out;
     const float *sinks;  // or NULL
+    Rows selected;       // int32, if the layer has a top
 } Attend;
+
+typedef struct {
+    Layer layer;
+    i64 tokens;
+    Rows q, weights, selected;
+} Select;
 
 typedef struct {
     i64 rows, width;

@@ -4,6 +4,7 @@
 // result is the same whether one thread walks the segments or several share them.
 #pragma once
 #include "segment.h"
+#include "step.h"
 
 enum {
     GROUP_ROWS = 96,  // query rows that share one packing of the keys
@@ -26,7 +27,7 @@ typedef struct {
 typedef struct {
     const Attend *call;
     const Group *groups;
-    i64 heads_per_kv, features, partial_bytes;
+    i64 heads_per_kv, features, partial_bytes;  // the features are a value's, padded
     // When threads share segments: every partial, as [group][segment][row].
     char *shared;
     i64 segments, group_rows, parts;
@@ -36,14 +37,16 @@ INLINE Partial *partial_at(const Attention *job, char *partials, i64 i) {
     return (Partial *)(partials + i * job->partial_bytes);
 }
 
-INLINE char *head_of(const Attention *job, const Group *group, Rows rows, i64 r) {
+INLINE char *head_of(const Attention *job, const Group *group, Rows rows, i64 r, i64 width) {
     const Layer *layer = &job->call->layer;
     i64 head = group->kv_head * job->heads_per_kv + r % job->heads_per_kv;
     return row(rows, group->first_token + r / job->heads_per_kv) +
-           head * layer->head_dim * size_of(layer->dtype);
+           head * width * size_of(layer->dtype);
 }
 
+// Positions, or with a top, places in the token's selection.
 INLINE Range visible_from(const Layer *layer, i64 position) {
+    if (layer->top) return (Range){0, min(position + 1, layer->top)};
     return (Range){layer->window ? max(position + 1 - layer->window, 0) : 0, position + 1};
 }
 
@@ -52,21 +55,11 @@ INLINE Range visible(const Attention *job, const Group *group, Range rows) {
     const Layer *layer = &job->call->layer;
     i64 first = group->first_position + rows.first / job->heads_per_kv;
     i64 last = group->first_position + (rows.end - 1) / job->heads_per_kv;
-    return (Range){visible_from(layer, first).first, last + 1};
+    return (Range){visible_from(layer, first).first, visible_from(layer, last).end};
 }
 
 INLINE Range segments_of(Range keys) {
     return (Range){keys.first / SEGMENT, ceil_div(keys.end, SEGMENT)};
-}
-
-static void multiply_panels(i64 dtype, i64 rows, Tile tile, i64 outputs) {
-    const char *panels = tile.panels;
-    tile.upcoming = panels;
-    for (i64 column = 0, width; column < outputs; column += width, tile.sums += width) {
-        width = strip_width(rows, outputs - column);
-        tile.panels = panels + column_offset(dtype, tile.panel_bytes, column);
-        multiply(dtype, rows, width, &tile);
-    }
 }
 
 // Turns the scores in `seen` into weights, and the rest of the `count` into exact zeros.
@@ -97,15 +90,13 @@ static void attend_tile(const Attention *job, const Group *group, Range rows, co
     ALIGNED float scores[TILE_ROWS][SEGMENT], weights[TILE_ROWS * SEGMENT];
     const Layer *layer = &job->call->layer;
     const i64 height = rows.end - rows.first, value_dtype = value_panel_dtype(layer->dtype);
-    Tile qk = {.rows = queries, .panels = segment->keys, .panel_bytes = key_panel_bytes(layer),
-               .chunks = job->features / CHUNK, .sums = scores[0], .sums_step = SEGMENT};
-    multiply_panels(key_panel_dtype(layer->dtype), height, qk, count);
+    score_keys(layer, scores, queries, height, segment, count);
 
     i64 position = group->first_position + rows.first / job->heads_per_kv;
     for (i64 r = 0, head = rows.first % job->heads_per_kv; r < height; r++) {
         Range keys = visible_from(layer, position);
         Range seen = {keys.first - start, keys.end - start};
-        weigh(scores[r], count, seen, layer->scale, partial_at(job, partials, r));
+        weigh(scores[r], count, seen, layer->scale * layer->key_scale, partial_at(job, partials, r));
         stage_row(value_dtype, (char *)weights, r, height, F32, (char *)scores[r], count);
         if (++head == job->heads_per_kv) head = 0, position++;
     }
@@ -131,20 +122,28 @@ INLINE void merge(const Attention *job, Partial *into, const Partial *next) {
 // Returns whether the row is finite.
 INLINE bool write_row(const Attention *job, const Group *group, i64 r, const Partial *partial) {
     const Layer *layer = &job->call->layer;
-    char *out = head_of(job, group, job->call->out, r);
+    char *out = head_of(job, group, job->call->out, r, layer->value_dim);
     float total = partial->total;
     if (job->call->sinks) {
         float sink = job->call->sinks[group->kv_head * job->heads_per_kv + r % job->heads_per_kv];
         total += exponential(splat(sink - partial->peak))[0];
     }
-    float scale = 1 / total;
+    float scale = (float)layer->value_scale / total;
     vec zeros = {0};
-    for (i64 i = 0; i < layer->head_dim; i += LANES) {
+    for (i64 i = 0; i < layer->value_dim; i += LANES) {
         vec v = load(partial->sums + i) * scale;
-        put(layer->dtype, out, i, layer->head_dim, v);
+        put(layer->dtype, out, i, layer->value_dim, v);
         zeros += v - v;
     }
     return sum_of(zeros) == 0;
+}
+
+static void locate(const Attention *job, const Group *group, SegmentRows *rows, i64 segment) {
+    const Layer *layer = &job->call->layer;
+    const Range keys = visible(job, group, group->rows);
+    if (!layer->top) return locate_segment(rows, layer, group->sequence, group->kv_head, segment, keys);
+    char *selected = row(job->call->selected, group->first_token + group->rows.first / job->heads_per_kv);
+    locate_selected(rows, layer, group->sequence, group->kv_head, segment, (int32_t *)selected, keys.end);
 }
 
 // Walks `segments`. Their partials are merged into `merged`, or else each kept in `apart`.
@@ -156,8 +155,7 @@ static void walk(const Attention *job, const Group *group, Range segments, char 
     SegmentRows located[2];
     const Layer *layer = &job->call->layer;
     const i64 key_dtype = key_panel_dtype(layer->dtype), first = group->rows.first;
-    const i64 query_bytes = job->features / CHUNK * staged_chunk_bytes(key_dtype);
-    const Range keys = visible(job, group, group->rows);
+    const i64 query_bytes = staged_query_bytes(layer);
 #define FOR_TILES(tile)                                                              \
     for (Range tile = {first, min(first + TILE_ROWS, group->rows.end)}; tile.first < tile.end; \
          tile = (Range){tile.end, min(tile.end + TILE_ROWS, group->rows.end)})
@@ -165,15 +163,14 @@ static void walk(const Attention *job, const Group *group, Range segments, char 
     FOR_TILES(tile)
         for (i64 r = tile.first; r < tile.end; r++)
             stage_row(key_dtype, queries + (tile.first - first) * query_bytes, r - tile.first,
-                      tile.end - tile.first, layer->dtype, head_of(job, group, job->call->q, r),
-                      layer->head_dim);
+                      tile.end - tile.first, layer->dtype,
+                      head_of(job, group, job->call->q, r, layer->head_dim), layer->head_dim);
 
-    const i64 sequence = group->sequence, head = group->kv_head;
-    locate_segment(&located[segments.first % 2], layer, sequence, head, segments.first, keys);
+    locate(job, group, &located[segments.first % 2], segments.first);
     for (i64 s = segments.first; s < segments.end; s++) {
         SegmentRows *upcoming = &located[(s + 1) % 2];
         upcoming->count = 0;
-        if (s + 1 < segments.end) locate_segment(upcoming, layer, sequence, head, s + 1, keys);
+        if (s + 1 < segments.end) locate(job, group, upcoming, s + 1);
         pack_segment(layer, &segment, &located[s % 2], upcoming);
         FOR_TILES(tile) {
             i64 count = round_up(min(visible(job, group, tile).end - s * SEGMENT, SEGMENT), CHUNK);
@@ -243,41 +240,41 @@ typedef struct {
     i64 groups, most_tokens, most_segments;
 } Survey;
 
-// Checks every index that the step will follow.
+// How many of a sequence's rows may be grouped. Tokens that select their keys have none in common.
+INLINE i64 rows_alike(const Layer *layer, Sequence sequence) {
+    return (layer->top ? 1 : sequence.tokens) * layer->heads / layer->kv_heads;
+}
+
 static Error survey_step(const Attend *call, Survey *survey) {
     const Layer *layer = &call->layer;
-    const Step *step = layer->step;
-    for (i64 s = 0; s < step->sequences; s++) {
-        i64 first = at(step->query_start, s), tokens = at(step->query_start, s + 1) - first;
-        if (first < 0 || tokens < 0 || first + tokens > call->tokens) return "a query is outside q";
-        if (!tokens) continue;
-        i64 length = at(step->seq_lens, s);
-        if (length < tokens) return "a sequence is shorter than its query";
-        if (length > step->table_width * layer->block_size)
-            return "a sequence is longer than its block table";
-        Range keys = {visible_from(layer, length - tokens).first, length};
-        i64 end = ceil_div(length, layer->block_size);
-        for (i64 i = keys.first / layer->block_size; i < end; i++) {
-            i64 block = at(step->block_table, s * step->table_step + i);
-            if (block < 0 || block >= layer->blocks) return "a block is outside the cache";
-        }
-        i64 rows = tokens * layer->heads / layer->kv_heads;
+    for (i64 s = 0; s < layer->step->sequences; s++) {
+        Sequence sequence = sequence_at(layer->step, s);
+        Error error = check_sequence(layer, sequence, call->tokens);
+        if (error) return error;
+        if (!sequence.tokens) continue;
+        Range keys = {visible_from(layer, sequence.cached).first,
+                      visible_from(layer, sequence.cached + sequence.tokens - 1).end};
+        error = layer->top ? check_selected(layer, s, sequence, call->selected)
+                           : check_blocks(layer, s, keys);
+        if (error) return error;
         Range segments = segments_of(keys);
-        survey->groups += layer->kv_heads * ceil_div(rows, GROUP_ROWS);
-        survey->most_tokens = max(survey->most_tokens, tokens);
+        i64 groups = ceil_div(rows_alike(layer, sequence), GROUP_ROWS) * layer->kv_heads;
+        survey->groups += groups * (layer->top ? sequence.tokens : 1);
+        survey->most_tokens = max(survey->most_tokens, sequence.tokens);
         survey->most_segments = max(survey->most_segments, segments.end - segments.first);
     }
     return NULL;
 }
 
 static void list_groups(const Layer *layer, Group *groups) {
-    const Step *step = layer->step;
-    for (i64 s = 0; s < step->sequences; s++) {
-        i64 first = at(step->query_start, s), tokens = at(step->query_start, s + 1) - first;
-        i64 rows = tokens * layer->heads / layer->kv_heads, cached = at(step->seq_lens, s) - tokens;
+    for (i64 s = 0; s < layer->step->sequences; s++) {
+        Sequence sequence = sequence_at(layer->step, s);
+        i64 rows = sequence.tokens * layer->heads / layer->kv_heads;
         for (i64 head = 0; head < layer->kv_heads; head++)
-            for (i64 r = 0; r < rows; r += GROUP_ROWS)
-                *groups++ = (Group){s, head, first, cached, {r, min(r + GROUP_ROWS, rows)}};
+            for (i64 r = 0, end; r < rows; r = end) {
+                end = min(r + GROUP_ROWS, round_up(r + 1, rows_alike(layer, sequence)));
+                *groups++ = (Group){s, head, sequence.first_token, sequence.cached, {r, end}};
+            }
     }
 }
 
@@ -291,7 +288,7 @@ static Error attend(const void *arguments) {
     Attention job = {
         .call = call,
         .heads_per_kv = layer->heads / layer->kv_heads,
-        .features = round_up(layer->head_dim, CHUNK),
+        .features = round_up(layer->value_dim, CHUNK),
         .segments = survey.most_segments,
     };
     job.partial_bytes = sizeof(Partial) + job.features * 4;

@@ -11,7 +11,8 @@ INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
-INLINE i64 size_of(i64 dtype) { return dtype == F32 ? 4 : 2; }
+INLINE i64 size_of(i64 dtype) { return dtype == F32 ? 4 : dtype < FP8 ? 2 : 1; }
+INLINE bool is_quantised(i64 dtype) { return dtype >= FP8; }
 INLINE char *row(Rows rows, i64 i) { return rows.data + i * rows.stride; }
 
 INLINE i64 at(Indices indices, i64 i) {

@@ -19,13 +19,6 @@ INLINE const int32_t *ids_of(const Experts *call, i64 token) {
     return (const int32_t *)row(call->ids, token);
 }
 
-INLINE Weights weights_of_expert(Weights w, i64 expert) {
-    i64 columns = expert * units_of(&w) * UNIT;
-    w.panels += columns / PANEL * panel_bytes_of(&w);
-    if (w.bias) w.bias += columns;
-    return w;
-}
-
 // A counting sort. Expert e gets the places from starts[e] up to starts[e + 1].
 static void group_by_expert(Mixture *job, i64 *starts) {
     const Experts *call = job->call;
@@ -47,7 +40,7 @@ static void project_pairs(const Mixture *job, const i64 *starts, Linear first, c
         if (starts[e] == starts[e + 1]) continue;
         Slab *slab = &job->slabs[count++];
         *slab = (Slab){.call = first, .gather = gather ? gather + starts[e] : NULL};
-        slab->call.weights = weights_of_expert(first.weights, e);
+        slab->call.weights = nth_matrix(first.weights, e);
         slab->call.tokens = starts[e + 1] - starts[e];
         slab->call.out.data = row(first.out, starts[e]);
         if (!gather) slab->call.x.data = row(first.x, starts[e]);

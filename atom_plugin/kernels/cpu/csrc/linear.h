@@ -1,5 +1,6 @@
 // Linear layers, plain and gated: blocking for the caches, and sharing out between threads.
 #pragma once
+#include "staging.h"
 #include "weights.h"
 
 enum {
@@ -52,7 +53,8 @@ INLINE const Slab *slab_of(const Slabs *job, int kind, i64 task) {
 }
 
 INLINE i64 staged_row_bytes(const Weights *w) {
-    return ceil_div(w->inputs, CHUNK) * staged_chunk_bytes(w->dtype);
+    i64 scales = w->element == INT8 ? ceil_div(w->inputs, w->span) * 4 : 0;
+    return ceil_div(w->inputs, CHUNK) * staged_chunk_bytes(w->element) + round_up(scales, CACHE_LINE);
 }
 
 INLINE char *staged_tile(const Slab *slab, Range rows) {
@@ -63,9 +65,12 @@ static void stage_tile(const void *job, i64 task) {
     const Slab *slab = slab_of(job, STAGING, task);
     const Weights *w = &slab->call.weights;
     Range rows = part_of(slab->call.tokens, slab->tiles, task - slab->first[STAGING]);
-    for (i64 r = rows.first; r < rows.end; r++)
-        stage_row(w->dtype, staged_tile(slab, rows), r - rows.first, rows.end - rows.first,
-                  w->dtype, row(slab->call.x, slab->gather ? slab->gather[r] : r), w->inputs);
+    for (i64 r = rows.first; r < rows.end; r++) {
+        const char *source = row(slab->call.x, slab->gather ? slab->gather[r] : r);
+        const i64 nth = r - rows.first, height = rows.end - rows.first;
+        if (is_quantised(w->element)) stage_rounded(w, staged_tile(slab, rows), nth, height, source);
+        else stage_row(w->dtype, staged_tile(slab, rows), nth, height, w->dtype, source, w->inputs);
+    }
 }
 
 // Adds the bias, applies the gate or the scale, and stores one row's columns.
@@ -101,8 +106,8 @@ static void finish_row(const Linear *call, char *out, const float *sums, Range c
 static void multiply_block(const Slab *slab, Range tiles, Range columns) {
     ALIGNED float sums[BLOCK_ROWS][SUMS_STEP];
     const Weights *w = &slab->call.weights;
-    const i64 dtype = w->dtype, count = tiles.end - tiles.first;
-    const i64 chunk_bytes = CHUNK / 2 * pair_bytes(dtype), panel_bytes = panel_bytes_of(w);
+    const i64 dtype = w->element, count = tiles.end - tiles.first;
+    const i64 span_chunks = w->span / CHUNK, panel_bytes = panel_bytes_of(w);
     Range tile_rows[BLOCK_ROWS / TILE_ROWS] = {0};
     for (i64 t = 0; t < count; t++)
         tile_rows[t] = part_of(slab->call.tokens, slab->tiles, tiles.first + t);
@@ -110,7 +115,9 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
     const i64 passes = count <= 2 ? 1 : ceil_div(slab->chunks, BLOCK_CHUNKS);
 
     for (i64 pass = 0; pass < passes; pass++) {
-        Range chunks = part_of(slab->chunks, passes, pass);
+        Range spans = part_of(ceil_div(slab->chunks, span_chunks), passes, pass);
+        Range chunks = {spans.first * span_chunks, min(spans.end * span_chunks, slab->chunks)};
+        const char *start = w->panels + span_offset(w, chunks.first * CHUNK);
         Tile tile = {
             .panel_bytes = panel_bytes,
             .chunks = chunks.end - chunks.first,
@@ -118,18 +125,20 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
             .resume = pass > 0,
             .upcoming_step = ceil_div(pair_bytes(dtype), count),
             .read_once = rows <= WIDE_ROWS && streams_past_caches(),
+            .span_chunks = span_chunks,
         };
         for (i64 column = columns.first, width; column < columns.end; column += width) {
             width = strip_width(rows, columns.end - column);
-            tile.panels = w->panels + column_offset(dtype, panel_bytes, column);
-            tile.panels += chunks.first * chunk_bytes;
+            tile.panels = start + column_offset(dtype, panel_bytes, column);
+            tile.scales = start + scale_offset(dtype, panel_bytes, column);
             // The tiles share the fetching of the next strip, so that memory is never idle.
             tile.upcoming = tile.panels + ceil_div(width, PANEL) * panel_bytes;
             if (tile.read_once) tile.upcoming = tile.panels + STREAM_AHEAD;
             for (i64 t = 0; t < count; t++) {
                 i64 height = tile_rows[t].end - tile_rows[t].first;
-                tile.rows = staged_tile(slab, tile_rows[t]);
-                tile.rows += chunks.first * height * staged_chunk_bytes(dtype);
+                char *staged = staged_tile(slab, tile_rows[t]);
+                tile.rows = staged + chunks.first * height * staged_chunk_bytes(dtype);
+                tile.row_scales = staged_scales(w, staged, height) + spans.first * height;
                 tile.sums = &sums[tile_rows[t].first - first_row][column - columns.first];
                 multiply(dtype, height, width, &tile);
                 tile.upcoming += tile.chunks * CHUNK / 2 * tile.upcoming_step;
@@ -170,17 +179,29 @@ static void multiply_slabs(Slab *slabs, i64 count, char *staging) {
     pool_run(multiply_part, &(Slabs){slabs, count}, tasks);
 }
 
-static Error linear(const void *arguments) {
-    const Linear *call = arguments;
-    char *staging = pool_workspace(min(call->tokens, SLAB_ROWS) * staged_row_bytes(&call->weights));
+static Error head_linear(const void *arguments) {
+    const HeadLinear *call = arguments;
+    const Linear *first = &call->first;
+    const i64 most = max(SLAB_ROWS / call->heads, BLOCK_ROWS);
+    const i64 staged = min(first->tokens, most) * call->heads * staged_row_bytes(&first->weights);
+    char *staging = pool_workspace(staged + call->heads * sizeof(Slab));
     if (!staging) return OUT_OF_MEMORY;
-    for (i64 slabs = ceil_div(call->tokens, SLAB_ROWS), i = 0; i < slabs; i++) {
-        Range rows = part_of(call->tokens, slabs, i);
-        Slab slab = {.call = *call};
-        slab.call.tokens = rows.end - rows.first;
-        slab.call.x.data = row(call->x, rows.first);
-        slab.call.out.data = row(call->out, rows.first);
-        multiply_slabs(&slab, 1, staging);
+    Slab *slabs = (Slab *)(staging + staged);
+    for (i64 parts = ceil_div(first->tokens, most), i = 0; i < parts; i++) {
+        Range rows = part_of(first->tokens, parts, i);
+        for (i64 head = 0; head < call->heads; head++) {
+            slabs[head] = (Slab){.call = *first};
+            Linear *own = &slabs[head].call;
+            own->weights = nth_matrix(first->weights, head);
+            own->tokens = rows.end - rows.first;
+            own->x.data = row(first->x, rows.first) + head * call->x_step;
+            own->out.data = row(first->out, rows.first) + head * call->out_step;
+        }
+        multiply_slabs(slabs, call->heads, staging);
     }
     return NULL;
+}
+
+static Error linear(const void *arguments) {
+    return head_linear(&(HeadLinear){.first = *(const Linear *)arguments, .heads = 1});
 }

@@ -1,6 +1,22 @@
-// RMS norm, with the residual added first.
+// RMS norm and layer norm, with the residual added first.
 #pragma once
 #include "convert.h"
+
+static void layer_norm(const Norm *call, char *out, const char *x) {
+    const i64 dtype = call->dtype, width = call->width;
+    vec sum = {0}, squares = {0};
+    for (i64 i = 0; i < width; i += LANES) sum += get(dtype, x, i, width);
+    const float mean = sum_of(sum) / width;
+    for (i64 i = 0; i < width; i += LANES) {
+        vec v = choose(first_lanes(width - i), get(dtype, x, i, width) - mean, (vec){0});
+        squares = madd(v, v, squares);
+    }
+    float scale = 1 / sqrtf(sum_of(squares) / width + (float)call->eps);
+    for (i64 i = 0; i < width; i += LANES) {
+        vec scaled = (get(dtype, x, i, width) - mean) * scale * get(dtype, call->weight, i, width);
+        put(dtype, out, i, width, scaled + get(dtype, call->bias, i, width));
+    }
+}
 
 INLINE void norm_head(const int dtype, const Norm *call, char *out, const char *x, char *residual) {
     const i64 width = call->width;
@@ -13,6 +29,7 @@ INLINE void norm_head(const int dtype, const Norm *call, char *out, const char *
         }
         squares = madd(v, v, squares);
     }
+    if (call->bias) return layer_norm(call, out, residual ? residual : x);
     float scale = 1 / sqrtf(sum_of(squares) / width + (float)call->eps);
     for (i64 i = 0; i < width; i += LANES) {
         vec scaled = get(dtype, residual ? residual : x, i, width) * scale;

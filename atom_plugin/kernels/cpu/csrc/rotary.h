@@ -1,6 +1,6 @@
 // Rotary positions, and writing a step's keys and values to the cache.
 #pragma once
-#include "convert.h"
+#include "codes.h"
 
 INLINE char *page_row(const Pages *pages, i64 block, i64 head, i64 offset) {
     return pages->data + block * pages->block_stride + head * pages->head_stride +
@@ -17,11 +17,17 @@ INLINE void rotate_head(i64 dtype, char *head, const float *angles, i64 half) {
     }
 }
 
+INLINE void write_head(const Layer *layer, char *to, const char *head, float scale) {
+    if (layer->cache_dtype == FP8) encode_fp8_row(to, layer->dtype, head, layer->head_dim, scale);
+    else memcpy(to, head, layer->head_dim * size_of(layer->dtype));
+}
+
 static void rotate_rows(const void *job, i64 task) {
     const RotateAndCache *call = job;
     const Layer *layer = &call->layer;
     const i64 head_bytes = layer->head_dim * size_of(layer->dtype);
-    const i64 half = call->angle_width / 2;
+    const i64 half = call->angle_width / 2, skip = call->first_rotated * size_of(layer->dtype);
+    ALIGNED char key[MAX_HEAD_DIM * 4];
     Range tokens = row_group(layer->step->tokens, task);
     for (i64 t = tokens.first; t < tokens.end; t++) {
         i64 slot = at(layer->step->slots, t);
@@ -29,14 +35,15 @@ static void rotate_rows(const void *job, i64 task) {
         const float *angles = NULL;
         if (half) angles = call->angles + at(layer->step->positions, t) * call->angle_width;
         for (i64 head = 0; head < layer->heads; head++)
-            rotate_head(layer->dtype, row(call->q, t) + head * head_bytes, angles, half);
+            rotate_head(layer->dtype, row(call->q, t) + head * head_bytes + skip, angles, half);
         i64 block = slot / layer->block_size, offset = slot % layer->block_size;
         for (i64 head = 0; head < layer->kv_heads; head++) {
-            char *key = page_row(&layer->keys, block, head, offset);
-            char *value = page_row(&layer->values, block, head, offset);
             memcpy(key, row(call->k, t) + head * head_bytes, head_bytes);
-            memcpy(value, row(call->v, t) + head * head_bytes, head_bytes);
-            rotate_head(layer->dtype, key, angles, half);
+            rotate_head(layer->dtype, key + skip, angles, half);
+            write_head(layer, page_row(&layer->keys, block, head, offset), key, layer->key_scale);
+            if (call->v.data)
+                write_head(layer, page_row(&layer->values, block, head, offset),
+                           row(call->v, t) + head * head_bytes, layer->value_scale);
         }
     }
 }

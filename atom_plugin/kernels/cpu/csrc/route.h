@@ -39,7 +39,7 @@ static void keep_best_groups(const Route *call, float *keys) {
         for (const float *key = keys + group * size; key < keys + (group + 1) * size; key++)
             if (*key > first) second = first, first = *key;
             else if (*key > second) second = *key;
-        merits[group] = as_key(first + second);
+        merits[group] = as_key(call->sigmoid_bias ? first + second : first);
     }
     for (i64 i = 0; i < call->groups_kept; i++) take_best(merits, call->groups);
     for (i64 i = 0; i < call->experts; i++)

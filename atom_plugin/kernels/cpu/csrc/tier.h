@@ -29,6 +29,7 @@ PRAGMA(GCC target(TARGET))
 #include "rotary.h"
 #include "route.h"
 #include "sampling.h"
+#include "select.h"
 #include "weights.h"
 
 #if defined(TARGET) && defined(__clang__)
@@ -39,11 +40,13 @@ const Op TIER[OPS] = {
     [PACK] = pack,
     [EMBED] = embed,
     [LINEAR] = linear,
+    [HEAD_LINEAR] = head_linear,
     [NORM] = norm,
     [ROUTE] = route,
     [EXPERTS] = experts,
     [ROTATE_AND_CACHE] = rotate_and_cache,
     [ATTEND] = attend,
+    [SELECT] = select_keys,
     [LOG_SOFTMAX] = log_softmax,
     [SAMPLE] = sample,
 };

@@ -1,4 +1,4 @@
-// Vectors of LANES floats. This and convert.h are the only files that know an instruction set.
+// Vectors of LANES floats. This, convert.h and codes.h are the only ones that know an ISA.
 #pragma once
 #include "common.h"
 

@@ -1,0 +1,172 @@
+"""The one description of a quantised matrix, whatever format it came from, and what it means."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+SMALLEST_SCALE = 2.0**-126  # that of a group of zeros
+
+
+class Element(Enum):
+    """The lowest and highest value, the first power of two with finer steps, and those steps."""
+
+    FP8 = (-448.0, 448.0, 2.0**-6, 2.0**-3)  # OCP's e4m3fn, on every machine
+    FP4 = (-6.0, 6.0, 1.0, 0.5)  # e2m1
+    INT8 = (-128.0, 127.0, 128.0, 2.0**-7)
+
+    def __init__(self, lowest: float, highest: float, normal: float, step: float) -> None:
+        self.lowest, self.highest, self.normal, self.step = lowest, highest, normal, step
+
+    @property
+    def per_byte(self) -> int:
+        return 2 if self is Element.FP4 else 1
+
+    def nearest(self, x: Tensor) -> Tensor:
+        """Saturating, with ties to even."""
+        x = x.clamp(self.lowest, self.highest)
+        step = _exponent_of(x).clamp(min=self.normal) * self.step
+        return (x / step).round() * step
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How a matrix's input is quantised. No scale depends on another token."""
+
+    element: Element
+    group: int | None = None  # features that share a scale. None is the whole token.
+    power_of_two: bool = False  # a scale is rounded up to one. FP4's always are one.
+
+    def apply(self, x: Tensor, static_scale: Tensor | None = None) -> Tensor:
+        """The fp32 values that [tokens, features] are rounded to."""
+        width = x.shape[1]
+        groups = _grouped(x.float(), self.group or width)
+        scales = self._scales(groups) if static_scale is None else static_scale
+        return (self.element.nearest(groups / scales) * scales).flatten(1)[:, :width]
+
+    def _scales(self, groups: Tensor) -> Tensor:
+        peaks = groups.abs().amax(-1, keepdim=True)
+        if self.element is Element.FP4:  # Quark's rule: the peak is first rounded to FP4's digits
+            scales = _exponent_of(peaks, carry=1 << 21) / 4
+        else:
+            scales = peaks / ((self.element.highest - self.element.lowest) / 2)
+        if self.power_of_two:
+            scales = _exponent_of(scales, carry=(1 << 23) - 1)
+        return scales.clamp(min=SMALLEST_SCALE)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Stands for a tensor of [..., outputs, inputs].
+
+    Every output has its own scales, even if the checkpoint shares them. So outputs can be cut,
+    reordered and joined freely.
+    """
+
+    element: Element
+    codes: Tensor  # uint8. In FP4 a byte's low half comes first.
+    scales: Tensor  # [..., outputs, groups]: fp32, or for FP4 a uint8 s that means 2^(s - 127)
+    group: int | None  # inputs that share a scale. None is all of them.
+    dtype: torch.dtype  # of what it is multiplied with
+    rounding: Rounding | None = None
+    input_scales: Tensor | None = None  # [..., outputs, 1], if the rounding's scale is static
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.codes.shape[:-1], self.codes.shape[-1] * self.element.per_byte])
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        """One for each matrix. Parts that were joined saw the same input when they were set."""
+        return None if self.input_scales is None else self.input_scales.amax((-2, -1))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, index: Any) -> "Quantised":
+        """Indexes any dimension but the inputs."""
+        return self.changed(lambda part: part[index])
+
+    def to(self, device: torch.device) -> "Quantised":
+        return self.changed(lambda part: part.to(device).contiguous())
+
+    def changed(self, change: Callable[..., Tensor], *others: "Quantised") -> "Quantised":
+        names = ["codes", "scales", *["input_scales"] * (self.input_scales is not None)]
+        parts = {name: change(*(getattr(each, name) for each in (self, *others))) for name in names}
+        return replace(self, **parts)  # type: ignore[arg-type]
+
+    def dense(self) -> Tensor:
+        """Its values, in fp32."""
+        scales = self.scales
+        if self.element is Element.FP4:
+            nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
+            sizes = torch.tensor(_FP4_SIZES, dtype=torch.float32, device=nibbles.device)
+            values = torch.cat([sizes, -sizes])[nibbles.int()]
+            scales = scales.view(torch.float8_e8m0fnu).float()
+        else:
+            stored = torch.int8 if self.element is Element.INT8 else torch.float8_e4m3fn
+            values = self.codes.view(stored).float()
+        if self.group:
+            scales = scales.repeat_interleave(self.group, dim=-1)[..., : values.shape[-1]]
+        return values * scales
+
+
+Weight = Tensor | Quantised
+
+
+def to_int8(weight: Tensor, group: int) -> Quantised:
+    codes = weight.new_empty(weight.shape, dtype=torch.int8)
+    scales = weight.new_empty(
+        (*weight.shape[:-1], -(-weight.shape[-1] // group)), dtype=torch.float
+    )
+    # In pieces, so that the fp32 copy stays small.
+    pieces = (each.flatten(0, -2).split(1024) for each in (weight, codes, scales))
+    for rows, their_codes, their_scales in () if weight.is_meta else zip(*pieces, strict=True):
+        groups = _grouped(rows.float(), group)
+        their_scales.copy_((groups.abs().amax(-1) / 127).clamp(min=SMALLEST_SCALE))
+        their_codes.copy_((groups / their_scales[..., None]).round().flatten(1)[:, : rows.shape[1]])
+    return Quantised(Element.INT8, codes.view(torch.uint8), scales, group, weight.dtype)
+
+
+def identity_like(like: Quantised) -> Quantised:
+    """A matrix that does nothing to its input but round it as `like` does."""
+    size, device = like.shape[-1], like.codes.device
+    codes = torch.eye(size, device=device).to(torch.float8_e4m3fn).view(torch.uint8)
+    ones = torch.ones(size, 1, dtype=torch.float32, device=device)
+    static = None if like.input_scale is None else ones * like.input_scale
+    return Quantised(Element.FP8, codes, ones, None, like.dtype, like.rounding, static)
+
+
+def alike(*weights: Weight) -> bool:
+    """Whether one kernel can take them together."""
+
+    def kind(w: Weight) -> object:
+        if isinstance(w, Tensor):
+            return w.dtype
+        return w.element, w.group, w.rounding, w.input_scales is None
+
+    return len(set(map(kind, weights))) == 1
+
+
+def combine(weights: Sequence[Weight], how: Callable[[Sequence[Tensor]], Tensor]) -> Any:
+    """Joins weights that are `alike`, along any dimension but the inputs."""
+    if not alike(*weights):
+        raise ValueError("weights in different formats cannot be joined")
+    first, *others = weights
+    if isinstance(first, Tensor):
+        return how(weights)  # type: ignore[arg-type]
+    return first.changed(lambda *parts: how(parts), *others)  # type: ignore[arg-type]
+
+
+def _grouped(x: Tensor, group: int) -> Tensor:
+    return F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-(-x.shape[1] // group), group))
+
+
+def _exponent_of(x: Tensor, carry: int = 0) -> Tensor:
+    """The power of two at or below |x|, once `carry` has been added to its fp32 bits."""
+    return ((x.abs().view(torch.int32) + carry) & 0x7F800000).view(torch.float32)

@@ -1,0 +1,145 @@
+"""Hands out a checkpoint's matrices, quantised or not, so that no layer sees a format."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from atom_plugin.errors import AtomError
+from atom_plugin.quantised import Element, Quantised, Weight, to_int8
+from atom_plugin.weights.checkpoint import FLOATS, Checkpoint
+from atom_plugin.weights.formats import Format, Scheme
+
+_INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
+_CODES = {Element.FP8: ("F8_E4M3",), Element.INT8: ("I8",), Element.FP4: ("U8",)}
+_KEY_SCALES = ("k_scale", "attn.k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale")
+_VALUE_SCALES = ("v_scale", "attn.v_scale", "v_proj.v_scale", "v_proj.output_scale")
+# For attention that is itself computed in FP8, or a cache of expanded keys. We have neither.
+_OTHER_SCALES = (
+    *("q_scale", "prob_scale", "prob_output_scale"),
+    *(f"{part}.output_scale" for part in ("q_proj", "q_a_proj", "q_b_proj")),
+    *(f"{part}.output_scale" for part in ("kv_a_proj_with_mqa", "kv_b_proj")),
+)
+
+
+class Matrices:
+    def __init__(self, checkpoint: Checkpoint, format: Format) -> None:
+        self._checkpoint, self._format = checkpoint, format
+        self.unit = format.unit
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored_as(name) in self._checkpoint
+
+    def scheme(self, name: str) -> Scheme | None:
+        """A matrix of floats is taken as it is, since exporters leave some out without saying."""
+        if self._checkpoint.stored(self._stored_as(name)).dtype in FLOATS:
+            return None
+        return self._format.scheme(name.removesuffix(".weight"))
+
+    def view(self, name: str, *shape: int) -> Weight:
+        """As `Checkpoint.view`. Cut its inputs with `columns`."""
+        if (scheme := self.scheme(name)) is None:
+            return self._checkpoint.view(self._stored_as(name), *shape)
+        codes, scales = self._codes(name, scheme, shape), self._scales(name, scheme, shape)
+        static = None
+        if scheme.static:
+            module = f"{name.removesuffix('.weight')}{'.' if name.endswith('.weight') else '_'}"
+            found = self._checkpoint.either(f"{module}input_scale", f"{module}activation_scale")
+            static = self._scale(found, (*shape[:-2], 1, 1)).expand(*shape[:-1], 1)
+        dtype = self._checkpoint.dtype
+        return Quantised(
+            scheme.element, codes, scales, scheme.group, dtype, scheme.rounding, static
+        )
+
+    def load(self, view: Weight) -> Weight:
+        load = self._checkpoint.load
+        if isinstance(view, Quantised):
+            return view.changed(lambda part: load(part, part.dtype))
+        return to_int8(load(view), _INT8_GROUP) if self._format.int8_at_load else load(view)
+
+    def cache_scales(self, attention: str, in_use: bool) -> tuple[float, float]:
+        """Of an FP8 cache's keys and values: 1 where the checkpoint has none."""
+
+        def take(spellings: tuple[str, ...], read: bool) -> float | None:
+            name = self._checkpoint.either(*(f"{attention}.{each}" for each in spellings))
+            if name not in self._checkpoint:
+                return None
+            shape = () if read else self._checkpoint.stored(name).shape
+            scale = self._scale(name, shape)
+            if not read or scale.is_meta:
+                return None
+            if not 0 < float(scale) < math.inf:
+                raise AtomError(f"tensor {name} is {float(scale)}, which cannot scale a KV cache")
+            return float(scale)
+
+        for spelling in _OTHER_SCALES:
+            take((spelling,), read=False)
+        keys = take(_KEY_SCALES, in_use) or 1.0
+        return keys, take(_VALUE_SCALES, in_use) or keys
+
+    def _stored_as(self, name: str) -> str:
+        return self._checkpoint.either(name, f"{name}_blocks", f"{name}_packed")
+
+    def _codes(self, name: str, scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
+        (*outer, inputs), stored, view = shape, self._stored_as(name), self._checkpoint.view
+        if scheme.element is Element.FP4 and inputs % 32:
+            raise AtomError(f"tensor {stored} has {inputs} inputs, not whole groups of 32")
+        if stored.endswith("_blocks"):
+            return view(stored, *outer, inputs // 32, 16, dtypes=["U8"]).flatten(-2)
+        if stored.endswith("_packed"):  # four to a word, each with 128 added
+            view(f"{name}_shape", len(shape), dtypes=["I32", "I64"])
+            words = view(stored, *outer, -(-inputs // 4), dtypes=["I32"])
+            return words.view(torch.uint8)[..., :inputs] ^ 0x80
+        width = inputs // scheme.element.per_byte
+        return view(name, *outer, width, dtypes=_CODES[scheme.element]).view(torch.uint8)
+
+    def _scales(self, name: str, scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
+        *outer, outputs, inputs = shape
+        spellings = f"{name}_scale", f"{name}_scale_inv", f"{name}_scales"
+        found, groups = self._checkpoint.either(*spellings), -(-inputs // (scheme.group or inputs))
+        if found not in self._checkpoint:
+            raise AtomError(
+                f"{name} is quantised, but the checkpoint lacks {' or '.join(spellings)}"
+            )
+        if scheme.element is Element.FP4:
+            stored = self._checkpoint.view(found, *outer, outputs, groups, dtypes=["U8", "F8_E8M0"])
+            return stored.view(torch.uint8)
+        grids = {
+            rows or outputs: (*outer, -(-outputs // (rows or outputs)), groups)
+            for rows in scheme.rows
+        }
+        size = self._checkpoint.stored(found).elements
+        rows = next((rows for rows, grid in grids.items() if math.prod(grid) == size), max(grids))
+        scales = self._scale(found, grids[rows])
+        return (
+            scales[..., None, :]
+            .expand(*grids[rows][:-1], rows, groups)
+            .flatten(-3, -2)[..., :outputs, :]
+        )
+
+    def _scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """In fp32. Formats differ in which dimensions of 1 they store."""
+        stored = self._checkpoint.stored(name).shape
+        fits = [n for n in stored if n != 1] == [n for n in shape if n != 1]
+        view = self._checkpoint.view(
+            name, *(stored if fits else shape), dtypes=[*FLOATS, "F8_E8M0"]
+        )
+        return view.float().reshape(shape)
+
+
+def columns(name: str, view: Weight, part: slice) -> Weight:
+    """Some of a matrix's inputs."""
+    if isinstance(view, Tensor):
+        return view[..., part]
+    for group in filter(None, (view.group, view.rounding and view.rounding.group)):
+        if part.start % group or (part.stop % group and part.stop != view.shape[-1]):
+            raise AtomError(
+                f"{name} is quantised in groups of {group}, which this tensor-parallel size would"
+                " split: choose a smaller one"
+            )
+    per_byte, scales = view.element.per_byte, view.scales
+    if view.group:
+        scales = scales[..., part.start // view.group : -(-part.stop // view.group)]
+    codes = view.codes[..., part.start // per_byte : part.stop // per_byte]
+    return dataclasses.replace(view, codes=codes, scales=scales)
