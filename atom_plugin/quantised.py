@@ -14,14 +14,14 @@ SMALLEST_SCALE = 2.0**-126  # that of a group of zeros
 
 
 class Element(Enum):
-    """The lowest and highest value, the first power of two with finer steps, and those steps."""
+    """The lowest and highest value, the lowest power of two that sets the step, and their ratio."""
 
     FP8 = (-448.0, 448.0, 2.0**-6, 2.0**-3)  # OCP's e4m3fn, on every machine
     FP4 = (-6.0, 6.0, 1.0, 0.5)  # e2m1
     INT8 = (-128.0, 127.0, 128.0, 2.0**-7)
 
-    def __init__(self, lowest: float, highest: float, normal: float, step: float) -> None:
-        self.lowest, self.highest, self.normal, self.step = lowest, highest, normal, step
+    def __init__(self, lowest: float, highest: float, normal: float, spacing: float) -> None:
+        self.lowest, self.highest, self.normal, self.spacing = lowest, highest, normal, spacing
 
     @property
     def per_byte(self) -> int:
@@ -30,7 +30,7 @@ class Element(Enum):
     def nearest(self, x: Tensor) -> Tensor:
         """Saturating, with ties to even."""
         x = x.clamp(self.lowest, self.highest)
-        step = _exponent_of(x).clamp(min=self.normal) * self.step
+        step = _exponent_of(x).clamp(min=self.normal) * self.spacing
         return (x / step).round() * step
 
 
@@ -79,6 +79,12 @@ class Quantised:
     @property
     def shape(self) -> torch.Size:
         return torch.Size([*self.codes.shape[:-1], self.codes.shape[-1] * self.element.per_byte])
+
+    @property
+    def groups(self) -> list[int]:
+        """Its inputs may be cut only at multiples of these."""
+        sizes = self.group, self.rounding.group if self.rounding else None
+        return [size for size in sizes if size]
 
     @property
     def input_scale(self) -> Tensor | None:
@@ -153,13 +159,13 @@ def alike(*weights: Weight) -> bool:
     return len(set(map(kind, weights))) == 1
 
 
-def combine(weights: Sequence[Weight], how: Callable[[Sequence[Tensor]], Tensor]) -> Any:
+def combine(weights: Sequence[Weight], how: Callable[..., Tensor]) -> Any:
     """Joins weights that are `alike`, along any dimension but the inputs."""
     if not alike(*weights):
         raise ValueError("weights in different formats cannot be joined")
     first, *others = weights
     if isinstance(first, Tensor):
-        return how(weights)  # type: ignore[arg-type]
+        return how(weights)
     return first.changed(lambda *parts: how(parts), *others)  # type: ignore[arg-type]
 
 

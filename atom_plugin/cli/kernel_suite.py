@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -24,13 +24,15 @@ _FACTORIES = (
     "norm",
     "linear",
     "gated_linear",
+    "head_linear",
+    "indexer",
     "router",
     "experts",
     "vocabulary",
     "attention",
     "sampler",
 )
-_SHOWN_AS = {"run": "attention", "rotate_and_cache": "rotary"}
+_SHOWN_AS = {"run": "attention", "rotate_and_cache": "rotary", "select": "indexer"}
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,34 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
             8,
         )
 
+    # Rounded inputs are held in 16 bits, whatever the dtype.
+    bound = max(cases.TOLERANCE[dtype], cases.TOLERANCE[torch.float16])
+    for shape in [(5, 256, 40), *[(t, 4096, 14336) for t in (1, 256) if full_size]]:
+        for name, coding in cases.CODINGS.items():
+            case = functools.partial(_quantised_linear, dtype, shape, coding)
+            found.append(Problem("linear", "{} x {} -> {}, ".format(*shape) + name, bound, case))
+    add("head_linear", "5 x 3 x 40 -> 24", cases.head_linear, dtype, 5, 3, 40, 24)
+    for heads, rank, top, step in [
+        (16, 32, 20, _RAGGED),
+        *[(16, 512, 2048, [(8191, 1)])] * full_size,
+    ]:
+        dense = AttentionSpec(heads, 1, rank + min(rank, 64), 0.1, dtype, latent=rank)
+        for name, spec in {"latent": dense, "sparse": replace(dense, top=top)}.items():
+            add("attention", f"{name}, {rank} wide", _attend, spec, step, paged_cases.VLLM_PAGING)
+        index = AttentionSpec(2 * heads, 1, rank // 4, 1.0, dtype, latent=0, top=top)
+        found.append(Problem("indexer", f"top {top}", 0, functools.partial(_select, index, step)))
+
     small = AttentionSpec(2, 1, 32, 0.2, dtype)
     for host, paging in _PAGINGS.items():
         add("attention", f"ragged, {host}", _attend, small, _RAGGED, paging)
+    add(
+        "attention",
+        "FP8 cache",
+        _attend,
+        replace(small, fp8=True),
+        _RAGGED,
+        paged_cases.VLLM_PAGING,
+    )
     windowed = AttentionSpec(3, 1, 80, 0.1, dtype, window=20)
     add("attention", "window, heads of 80", _attend, windowed, _RAGGED, paged_cases.VLLM_PAGING)
     add(
@@ -133,6 +160,16 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
 
 def _attend(backend: Backend, spec: AttentionSpec, *step: Any) -> list[Tensor]:
     return self_check.attend(backend.attention(spec), backend.device, spec, *step)
+
+
+def _select(spec: AttentionSpec, step: Any, backend: Backend) -> list[Tensor]:
+    return [paged_cases.selection(backend.indexer(spec), backend.device, spec, step)]
+
+
+def _quantised_linear(
+    dtype: torch.dtype, shape: tuple[int, int, int], coding: cases.Coding, backend: Backend
+) -> list[Tensor]:
+    return cases.linear(backend, dtype, *shape, coding=coding)
 
 
 def _sample(backend: Backend) -> list[Tensor]:

@@ -15,6 +15,7 @@ from atom_plugin.cli.diagnosis import Report, gib
 from atom_plugin.contract import AttentionSpec, Limits, Ranks
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature, refuse
+from atom_plugin.hosts.quantisation import why_not_ours
 from atom_plugin.kernels import selection
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.reference import ReferenceBackend
@@ -32,7 +33,6 @@ _COMMANDS = {
 }
 # Config fields that give away what a model of the host's would ask of us.
 _TELLTALES = {
-    Feature.QUANTISATION: "quantization_config",
     Feature.MULTIMODAL: "vision_config|audio_config",
     Feature.ENCODER: "is_encoder_decoder",
     Feature.RECURRENT_STATE: "mamba_.*|state_size|linear_conv_kernel_dim|conv_L_cache",
@@ -56,12 +56,16 @@ def examine_model(report: Report, model: str) -> None:
     facts["support"] = "refused"
     try:
         _refuse_as_start_up_would(architecture, fields)
-        index = _index(report, model)
-        specs = _check_load(architecture, fields, index) if architecture in ARCHITECTURES else []
+        stored = fields.get("quantization_config")
+        why_not = stored and why_not_ours(architecture, stored)
+        if why_not and not selection.on_gpu():
+            raise AtomError(why_not)
+        index, ours = _index(report, model), architecture in ARCHITECTURES and not why_not
+        specs = _check_load(architecture, fields, index) if ours else []
     except (AtomError, Unsupported) as error:
         report.error(error, f"restore the checkpoint if it is damaged, or {_OTHER_MODEL}")
         return
-    hosts, ours = list(report.facts["hosts"]), architecture in ARCHITECTURES
+    hosts = list(report.facts["hosts"])
     if not ours:
         if hosts and not (hosts := [host for host in hosts if _host_has(host, architecture)]):
             report.error(f"neither we nor the host have a {architecture}", _OTHER_MODEL)
@@ -81,6 +85,7 @@ def _refuse_as_start_up_would(architecture: str, fields: Mapping[str, Any]) -> N
         for feature, names in _TELLTALES.items()
     }
     asked[Feature.ALIBI] |= fields["model_type"] in ("bloom", "mpt")
+    asked[Feature.LATENT_ATTENTION] &= architecture not in ARCHITECTURES
     generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ConditionalGeneration"))
     refuse({**asked, Feature.POOLING: not generates})
 
@@ -133,12 +138,16 @@ def _check_memory(
     specs: list[AttentionSpec],
 ) -> int:
     """Returns the fewest ranks that hold the weights. The hosts serve in 16 bits unless told."""
-    facts, weights = report.facts["model"], 2 * sum(each.elements for each in index.values())
+    facts = report.facts["model"]
+    weights = sum(
+        each.elements * (4 if each.dtype == "I32" else min(each.itemsize, 2))
+        for each in index.values()
+    )
     if index:
         facts["weights_gib"] = gib(weights)
     if specs:
         facts["context"] = context = fields["max_position_embeddings"]
-        facts["kv_bytes_per_token"] = sum(4 * spec.kv_heads * spec.head_dim for spec in specs)
+        facts["kv_bytes_per_token"] = sum(spec.bytes_per_token for spec in specs)
         facts["kv_gib_at_context"] = gib(context * facts["kv_bytes_per_token"])
     on_gpu, ranks = selection.on_gpu(), 1
     free = torch.cuda.mem_get_info()[0] if on_gpu else machine.free_memory()

@@ -7,7 +7,7 @@ from atom_plugin.errors import AtomError
 
 
 class Feature(Enum):
-    SPECULATION = "speculative decoding"
+    SPECULATION = "speculative decoding, multi-token prediction (MTP) included"
     LORA = "LoRA"
     TENSOR_PARALLEL = "tensor parallelism for a model that is not ours"
     MULTI_NODE = "several nodes"
@@ -17,14 +17,14 @@ class Feature(Enum):
     CONTEXT_PARALLEL = "context parallelism"
     EXECUTOR = "Ray and external launchers"
     KV_TRANSFER = "KV transfer, offloading and disaggregation"
-    KV_DTYPE = "a KV cache in another dtype than the model's"
+    KV_DTYPE = "a KV cache in another dtype than the model's, or for our models FP8 e4m3"
     KV_LAYOUT = "other KV cache layouts"
-    QUANTISATION = "quantisation"
+    QUANTISATION = "the host's own ways to quantise at load"
     POOLING = "pooling and embedding models"
     MULTIMODAL = "multimodal models"
     ENCODER = "encoders and non-causal attention"
     RECURRENT_STATE = "models with recurrent state"
-    LATENT_ATTENTION = "latent and sparse attention"
+    LATENT_ATTENTION = "latent and sparse attention in a model that is not ours"
     SOFT_CAPPING = "attention soft-capping"
     ALIBI = "ALiBi"
     SINKS = "attention sinks"

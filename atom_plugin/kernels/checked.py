@@ -1,7 +1,7 @@
 """Gives each op to the first GPU back end that covers it and gets it right."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Backend, ExpertWeights, Projection, Routing, Unsupported
 from atom_plugin.kernels.reference import ReferenceBackend
 from atom_plugin.log import logger
+from atom_plugin.quantised import Quantised, Weight
 
 _BUG_REPORT = "`atom-plugin check-kernels` prints what a bug report needs"
 
@@ -32,8 +33,8 @@ class CheckedBackend(Backend):
         self.name, self.isa, self.device = backends[0].name, gpu.arch, gpu.device
         self.choices: dict[str, Choice] = {}
 
-    def norm(self, weight: Tensor, eps: float) -> interface.Norm:
-        return self._choose("norm", weight, eps)
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
+        return self._choose("norm", weight, eps, *(() if bias is None else [bias]))
 
     def linear(self, projection: Projection) -> interface.Linear:
         return self._choose("linear", projection)
@@ -41,17 +42,23 @@ class CheckedBackend(Backend):
     def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
         return self._choose("gated_linear", gate, up)
 
+    def head_linear(self, weight: Tensor) -> interface.Linear:
+        return self._choose("head_linear", weight)
+
     def router(self, projection: Projection, routing: Routing) -> interface.Router:
         return self._choose("router", projection, routing)
 
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         return self._choose("experts", weights)
 
-    def vocabulary(self, table: Tensor, logit_scale: float = 1.0) -> interface.Vocabulary:
+    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
         return self._choose("vocabulary", table, logit_scale)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
         return self._choose("attention", spec, sinks)
+
+    def indexer(self, spec: AttentionSpec) -> interface.Indexer:
+        return self._choose("indexer", spec)
 
     def sampler(self) -> interface.Sampler:
         return self._choose("sampler")
@@ -61,8 +68,9 @@ class CheckedBackend(Backend):
         on_device = [self_check.moved(argument, self.device) for argument in arguments]
         if problem in self.choices:
             return getattr(self.choices[problem].backend, kind)(*on_device)
-        # These two of the reference's read back from the device, which no graph can hold.
-        last_resort = [] if kind in ("attention", "experts") else [ReferenceBackend(self.device)]
+        # These of the reference's read back from the device, which no graph can hold.
+        reads_back = kind in ("attention", "indexer", "experts")
+        last_resort = [] if reads_back else [ReferenceBackend(self.device)]
         passed_over: list[str] = []
         for backend in [*self._backends, *last_resort]:
             try:
@@ -98,8 +106,16 @@ def _describe(argument: Any) -> str:
     if isinstance(argument, Projection):
         scaled = "" if argument.scale == 1 else " scaled"
         return _describe(argument.weight) + ("" if argument.bias is None else " with bias") + scaled
+    if isinstance(argument, Quantised):
+        rounding = argument.rounding
+        inputs = _describe(rounding) if rounding else argument.dtype
+        static = "" if argument.input_scales is None else ", static"
+        return (
+            f"{argument.element.name}{list(argument.shape)} by {argument.group} ({inputs}{static})"
+        )
     if isinstance(argument, Tensor):
         return f"{str(argument.dtype).removeprefix('torch.')}{list(argument.shape)}"
     if is_dataclass(argument):
-        return ", ".join(f"{name}={_describe(value)}" for name, value in vars(argument).items())
+        names = (field.name for field in fields(argument) if field.repr)
+        return ", ".join(f"{name}={_describe(getattr(argument, name))}" for name in names)
     return str(argument)

@@ -5,6 +5,8 @@ what is allowed. The reference runs on the CPU, so that a fault of the GPU's can
 """
 
 import dataclasses
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from atom_plugin.kernels import cases, interface, paged_cases
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.quantised import Quantised, Weight
 
 _REFERENCE = ReferenceBackend()
 _CPU = torch.device("cpu")
@@ -24,7 +27,9 @@ _ROWS = (1, 19)  # GEMM libraries have kernels of their own for a single row
 _MARGIN = 2
 
 
-def norm(op: interface.Norm, gpu: Gpu, weight: Tensor, eps: float) -> float:
+def norm(
+    op: interface.Norm, gpu: Gpu, weight: Tensor, eps: float, bias: Tensor | None = None
+) -> float:
     def run(op: interface.Norm, device: torch.device) -> list[Tensor]:
         rows = _normal(weight.dtype, 4, _ROWS[-1], len(weight)).to(device)
         plain, fused, x, residual = rows
@@ -34,7 +39,7 @@ def norm(op: interface.Norm, gpu: Gpu, weight: Tensor, eps: float) -> float:
         op(heads, heads)
         return [rows]
 
-    wanted = run(_REFERENCE.norm(weight.cpu(), eps), _CPU)
+    wanted = run(_REFERENCE.norm(weight.cpu(), eps, moved(bias, _CPU)), _CPU)
     return _excess(run(op, gpu.device), wanted, weight.dtype)
 
 
@@ -46,6 +51,15 @@ def linear(op: interface.Linear, gpu: Gpu, projection: Projection) -> float:
 def gated_linear(op: interface.Linear, gpu: Gpu, gate: Projection, up: Projection) -> float:
     reference = _REFERENCE.gated_linear(moved(gate, _CPU), moved(up, _CPU))
     return _project(op, reference, gpu, gate.weight, gate.weight.dtype)
+
+
+def head_linear(op: interface.Linear, gpu: Gpu, weight: Tensor) -> float:
+    heads, outputs, inputs = weight.shape
+    x = _normal(weight.dtype, _ROWS[-1], heads, inputs)
+    found, wanted = (x.new_zeros((len(x), heads, outputs), device=d) for d in (gpu.device, _CPU))
+    op(found, x.to(gpu.device))
+    _REFERENCE.head_linear(weight.cpu())(wanted, x)
+    return _excess([found], [wanted], weight.dtype)
 
 
 def router(op: interface.Router, gpu: Gpu, projection: Projection, routing: Routing) -> float:
@@ -76,17 +90,25 @@ def experts(op: interface.Experts, gpu: Gpu, weights: ExpertWeights) -> float:
         parts = x, shares, tried[ids].int(), shares
         rows, *choice = (part[: len(out)].to(gpu.device) for part in parts)
         op(out, rows, Choice(*choice))
+    down = weights.down.weight
+    if isinstance(down, Quantised) and down.rounding:
+        # An input that falls a hair the other side of a step moves its token by far more than
+        # 16 bits do. That is rare, whereas a wrong kernel moves them all.
+        pairs = zip(torch.cat(found), torch.cat([wanted[:rows] for rows in _ROWS]), strict=True)
+        return statistics.median(_excess([a], [b], torch.bfloat16) for a, b in pairs)
     return _excess(found, [wanted[:rows] for rows in _ROWS], x.dtype)
 
 
-def vocabulary(op: interface.Vocabulary, gpu: Gpu, table: Tensor, logit_scale: float) -> float:
-    table = table.cpu()
+def vocabulary(op: interface.Vocabulary, gpu: Gpu, table: Weight, logit_scale: float) -> float:
+    table = table.to(_CPU)
     reference = _REFERENCE.vocabulary(table, logit_scale)
     token_ids = torch.tensor([0, len(table) // 2, len(table) - 1])
-    embedded = table.new_zeros((3, table.shape[1]), device=gpu.device)
+    wanted = torch.zeros(3, table.shape[1], dtype=table.dtype)
+    embedded = wanted.to(gpu.device, copy=True)
     op.embed(embedded, token_ids.to(gpu.device))
+    reference.embed(wanted, token_ids)
     logits = _project(op.logits, reference.logits, gpu, table, torch.float32)
-    return max(logits, _excess([embedded], [table[token_ids]], table.dtype))
+    return max(logits, _excess([embedded], [wanted], table.dtype))
 
 
 def attention(
@@ -105,6 +127,13 @@ def attention(
         for paging in (paged_cases.VLLM_PAGING, paged_cases.Paging(16, False, torch.int64))
         for sequences in steps
     )
+
+
+def indexer(op: interface.Indexer, gpu: Gpu, spec: AttentionSpec) -> float:
+    step = [(0, 2), ((spec.top or 0) - 1, 3), (2 * (spec.top or 0), 1)]
+    found = paged_cases.selection(op, gpu.device, spec, step).cpu()
+    wanted = paged_cases.selection(_REFERENCE.indexer(spec), _CPU, spec, step)
+    return 0.0 if torch.equal(found, wanted) else math.inf
 
 
 def sampler(op: interface.Sampler, gpu: Gpu) -> float:
@@ -128,27 +157,32 @@ def attend(
     sequences: Sequence[tuple[int, int]],
     paging: paged_cases.Paging,
 ) -> list[Tensor]:
-    """As `paged_cases.attention`, but the op writes the history too, in whatever layout it likes."""
+    """As `paged_cases.attention`, but the op writes the history too, in a layout of its own."""
     history, blocks = paged_cases.paged_batch(
         [(0, sum(s)) for s in sequences], paging, device, padding=1
     )
     step, _ = paged_cases.paged_batch(sequences, paging, device, padding=1)
-    shape = blocks, spec.kv_heads, paging.block_size, 2 * spec.head_dim
-    cache = paged_cases.paged_cache(torch.ones(shape, dtype=spec.dtype, device=device), paging)
+    shape = blocks, spec.kv_heads, paging.block_size, spec.cached_dim
+    cache = paged_cases.paged_cache(
+        torch.ones(shape, dtype=spec.cache_dtype, device=device), paging, spec
+    )
     context = max(map(sum, sequences), default=1)
-    angles = _normal(torch.float32, context, spec.head_dim // 2) * 3
+    angles = _normal(torch.float32, context, (spec.head_dim - (spec.latent or 0)) // 2) * 3
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
     widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
     plan = op.new_plan(Limits(len(history.slots), len(step.seq_lens), context))
 
+    has_values = spec.latent is None
     plan.update(history)
     k, v = _normal(spec.dtype, 2, len(history.slots), widths[1]).to(device)
-    op.rotate_and_cache(k.new_empty(len(k), widths[0]), k, v, None, cache, plan)
+    op.rotate_and_cache(
+        k.new_empty(len(k), widths[0]), k, v if has_values else None, None, cache, plan
+    )
     plan.update(step)
     q, k, v = _normal(spec.dtype, len(step.slots), sum(widths)).to(device).split(widths, dim=1)
-    out = q.new_zeros(q.shape)
-    op.rotate_and_cache(q, k, v, rotary, cache, plan)
-    op.run(out, q, cache, plan)
+    out = q.new_zeros(len(q), spec.heads * spec.value_dim)
+    op.rotate_and_cache(q, k, v if has_values else None, rotary, cache, plan)
+    op.run(out, q, cache, plan, paged_cases.some_selection(step, spec.top))
     return [out[:-1], q[:-1]]
 
 
@@ -167,7 +201,7 @@ def _mapped(argument: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _project(
-    op: interface.Linear, reference: interface.Linear, gpu: Gpu, weight: Tensor, dtype: torch.dtype
+    op: interface.Linear, reference: interface.Linear, gpu: Gpu, weight: Weight, dtype: torch.dtype
 ) -> float:
     x = _normal(weight.dtype, _ROWS[-1], weight.shape[1])
     wanted = torch.empty(len(x), len(weight), dtype=dtype)

@@ -1,6 +1,6 @@
 """Hands out a checkpoint's tensors by name, and accounts for every one of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -57,6 +57,10 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int) -> Tensor:
         return self.load(self.view(name, *shape))
+
+    def discard(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._unread.pop(name, None)
 
     def skip(self, prefix: str) -> None:
         self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefix)}

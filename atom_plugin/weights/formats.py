@@ -101,7 +101,7 @@ def _compressed_tensors(fields: Fields) -> Rules:
         yield "" if target == "Linear" else _exact_or_regex(target), scheme
 
 
-def _compressed_scheme(name: str, stored: str, group: Fields) -> Scheme:
+def _compressed_scheme(name: str, stored: str | None, group: Fields) -> Scheme:
     def element(args: Fields) -> Element:
         _require(name, args, num_bits=8, symmetric=True, type=("int", "float"))
         _require(name, args, scale_dtype=("torch.float32", "torch.bfloat16", "torch.float16"))

@@ -46,7 +46,7 @@ class Matrices:
         if scheme.static:
             module = f"{name.removesuffix('.weight')}{'.' if name.endswith('.weight') else '_'}"
             found = self._checkpoint.either(f"{module}input_scale", f"{module}activation_scale")
-            static = self._scale(found, (*shape[:-2], 1, 1)).expand(*shape[:-1], 1)
+            static = self._scale(found, (*shape[:-2], 1, 1), divides=True).expand(*shape[:-1], 1)
         dtype = self._checkpoint.dtype
         return Quantised(
             scheme.element, codes, scales, scheme.group, dtype, scheme.rounding, static
@@ -60,23 +60,22 @@ class Matrices:
 
     def cache_scales(self, attention: str, in_use: bool) -> tuple[float, float]:
         """Of an FP8 cache's keys and values: 1 where the checkpoint has none."""
+        checkpoint = self._checkpoint
 
-        def take(spellings: tuple[str, ...], read: bool) -> float | None:
-            name = self._checkpoint.either(*(f"{attention}.{each}" for each in spellings))
-            if name not in self._checkpoint:
-                return None
-            shape = () if read else self._checkpoint.stored(name).shape
-            scale = self._scale(name, shape)
-            if not read or scale.is_meta:
-                return None
-            if not 0 < float(scale) < math.inf:
-                raise AtomError(f"tensor {name} is {float(scale)}, which cannot scale a KV cache")
-            return float(scale)
+        def take(spellings: tuple[str, ...], default: float) -> float:
+            name = checkpoint.either(*(f"{attention}.{each}" for each in spellings))
+            if not in_use or name not in checkpoint:
+                return default
+            scale = self._scale(name, (), divides=True)
+            return default if scale.is_meta else float(scale)
 
-        for spelling in _OTHER_SCALES:
-            take((spelling,), read=False)
-        keys = take(_KEY_SCALES, in_use) or 1.0
-        return keys, take(_VALUE_SCALES, in_use) or keys
+        joint = f"{attention}.kv_scale" in checkpoint
+        keys = take(_KEY_SCALES, 1.0)
+        values = take(_VALUE_SCALES, keys if joint else 1.0)
+        checkpoint.discard(
+            f"{attention}.{each}" for each in (*_KEY_SCALES, *_VALUE_SCALES, *_OTHER_SCALES)
+        )
+        return keys, values
 
     def _stored_as(self, name: str) -> str:
         return self._checkpoint.either(name, f"{name}_blocks", f"{name}_packed")
@@ -118,21 +117,24 @@ class Matrices:
             .flatten(-3, -2)[..., :outputs, :]
         )
 
-    def _scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _scale(self, name: str, shape: tuple[int, ...], divides: bool = False) -> Tensor:
         """In fp32. Formats differ in which dimensions of 1 they store."""
         stored = self._checkpoint.stored(name).shape
         fits = [n for n in stored if n != 1] == [n for n in shape if n != 1]
         view = self._checkpoint.view(
             name, *(stored if fits else shape), dtypes=[*FLOATS, "F8_E8M0"]
         )
-        return view.float().reshape(shape)
+        scales = view.float().reshape(shape)
+        if not scales.is_meta and not (scales.isfinite() & (scales > 0 if divides else True)).all():
+            raise AtomError(f"tensor {name} holds a scale that cannot be used: {scales.min()}")
+        return scales
 
 
 def columns(name: str, view: Weight, part: slice) -> Weight:
     """Some of a matrix's inputs."""
     if isinstance(view, Tensor):
         return view[..., part]
-    for group in filter(None, (view.group, view.rounding and view.rounding.group)):
+    for group in view.groups:
         if part.start % group or (part.stop % group and part.stop != view.shape[-1]):
             raise AtomError(
                 f"{name} is quantised in groups of {group}, which this tensor-parallel size would"

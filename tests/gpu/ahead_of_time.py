@@ -14,10 +14,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
+from atom_plugin.kernels.cases import CODINGS
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.backend import TritonBackend
+from atom_plugin.kernels.triton.latent_kernels import list_slots
+from atom_plugin.quantised import Element, Quantised
 
 # Lanes in a wave, and bytes of LDS that a workgroup may have.
 ARCHITECTURES = {"gfx942": (64, 64 << 10), "gfx950": (64, 160 << 10), "gfx1201": (32, 64 << 10)}
@@ -27,13 +30,61 @@ MODELS = {
     "llama-8b": (4096, 14336, 32, 8, 128, None, 16, 1 << 21),
     "shuffled": (4096, 14336, 32, 8, 128, None, 16, 1 << 19),
     "llama-405b": (16384, 53248, 128, 8, 128, None, 1, 1 << 16),
+    "fp8-cache": (4096, 14336, 32, 8, 128, None, 16, 1 << 21),
     "smollm2": (576, 1536, 9, 3, 64, None, 1, 1 << 23),
     "wide-heads": (3584, 14336, 16, 8, 256, 4096, 16, 1 << 21),
     "odd-heads": (3072, 8192, 32, 32, 96, 2047, 64, 1 << 16),
 }
 
 
+def meta(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_latent(gpu, dtype):
+    """At GLM-5's sizes, with each kind of cache."""
+    backend, float32, int32 = TritonBackend(gpu), torch.float32, torch.int32
+    for top, fp8, sequences in [(None, False, 2), (2048, False, 2048), (2048, True, 2)]:
+        spec = AttentionSpec(16, 1, 576, 0.1, dtype, latent=512, top=top, fp8=fp8)
+        index = AttentionSpec(32, 1, 128, 1.0, dtype, latent=0, top=2048, fp8=fp8)
+        attention, indexer = backend.attention(spec), backend.indexer(index)
+        plan, selected = attention.new_plan(Limits(2048, 2048, 1 << 20)), meta(
+            int32, sequences, 2048
+        )
+        shapes = [sequences + 1], [sequences], [sequences], [sequences, 1 << 16], [sequences]
+        plan.update(Batch(*(meta(int32, *shape) for shape in shapes), 1))
+        for op, each in ((indexer, index), (attention, spec)):
+            cache = KVCache.within(meta(each.cache_dtype, 1 << 17, 1, 16, each.head_dim), each)
+            q = meta(dtype, sequences, each.heads * each.head_dim)
+            op.rotate_and_cache(q, q[:, : each.head_dim], None, meta(float32, 9, 64), cache, plan)
+            if op is indexer:
+                op.select(selected, q, meta(float32, sequences, 32), cache, plan)
+        attention.run(meta(dtype, sequences, 16 * 512), q, cache, plan, top and selected)
+    list_slots[(2,)](selected, None, selected, *plan.layout, 2048, 2048, 16, 512)
+
+
+def launch_quantised(gpu, dtype):
+    backend, x = TritonBackend(gpu), meta(dtype, 512, 6144)
+    choice = Choice(x, meta(torch.int32, 512, 8), meta(torch.float32, 512, 8))
+    for name in ("FP8 static", "FP8 blocks", "INT8 per token", "MXFP4"):
+        coding = CODINGS[name]
+
+        def matrix(*shape, coding=coding):
+            *outer, inputs = shape
+            codes = meta(torch.uint8, *outer, inputs // coding.element.per_byte)
+            kind = torch.uint8 if coding.element is Element.FP4 else torch.float32
+            scales = meta(kind, *outer, inputs // (coding.group or inputs))
+            how = coding.group, dtype, coding.rounding, scales if coding.static else None
+            return Projection(Quantised(coding.element, codes, scales, *how))
+
+        backend.linear(matrix(6144, 6144))(x, x)
+        gate, down = matrix(32, 512, 6144), matrix(32, 6144, 512)
+        backend.experts(ExpertWeights(gate, gate, down))(x, x, choice)
+
+
 def launch_everything(gpu, dtype, model):
+    if model in SPECIAL:
+        return SPECIAL[model](gpu, dtype)
     backend = TritonBackend(gpu)
     hidden, inner, heads, kv_heads, head_dim, window, block_size, cached = MODELS[model]
 
@@ -65,11 +116,12 @@ def launch_everything(gpu, dtype, model):
     for rows in (1, 512):
         experts(x[:rows], x[:rows], Choice(*(each[:rows] for each in choice)))
 
-    spec = AttentionSpec(heads, kv_heads, head_dim, 0.1, dtype, window)
+    spec = AttentionSpec(heads, kv_heads, head_dim, 0.1, dtype, window, fp8=model == "fp8-cache")
     pack = 16 // dtype.itemsize if model == "shuffled" else None
     attention = TritonAttention(spec, gpu, pack, scores[0, :heads] if biased else None)
     plan = attention.new_plan(Limits(4096, 2048, 8192))
-    cache = KVCache(*empty(cached // block_size, kv_heads, block_size, 2 * head_dim).chunk(2, -1))
+    memory = meta(spec.cache_dtype, cached // block_size, kv_heads, block_size, 2 * head_dim)
+    cache = KVCache.within(memory, spec)
     widths = [n * head_dim for n in (heads, kv_heads, kv_heads)]
     q, k, v = empty(4096, sum(widths)).split(widths, 1)
     for sequences in (2, 2048):  # with the keys split, and without
@@ -78,6 +130,9 @@ def launch_everything(gpu, dtype, model):
         attention.run(empty(4096, widths[0]), q, cache, plan)
     for rotary in (None, empty(8192, head_dim, dtype=torch.float32)):
         attention.rotate_and_cache(q, k, v, rotary, cache, plan)
+
+
+SPECIAL = {"latent": launch_latent, "quantised": launch_quantised}
 
 
 def main(arch, *problems):

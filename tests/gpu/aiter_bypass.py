@@ -6,6 +6,7 @@ each is stood in for by torch code, behind the signature that AITER's source dec
 
 import ast
 import collections
+import enum
 import functools
 import importlib
 import importlib.util
@@ -20,6 +21,7 @@ import torch.nn.functional as F
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.quantised import Element, Quantised, Rounding
 from tests.gpu import interpreter
 
 native_calls = collections.Counter()
@@ -34,8 +36,13 @@ def install():
     sys.modules["aiter"] = importlib.util.module_from_spec(spec)  # its __init__ never runs
     # Packages import their kernels, which ask for the device as they load.
     kernels = importlib.util.find_spec("aiter.ops.triton")
-    _load(kernels, "utils._triton.arch_info").get_arch = lambda: "gfx942"
+    arch_info = _load(kernels, "utils._triton.arch_info")
+    arch_info.get_arch, arch_info.is_fp4_avail = lambda: "gfx942", lambda: True
+    arch_info.get_device = lambda: "MI350X"  # it picks the tiles, and only this one has MXFP4's
+    sys.modules["aiter.ops.enum"] = ModuleType("aiter.ops.enum")  # a compiled module
+    sys.modules["aiter.ops.enum"].QuantType = enum.Enum("QuantType", "per_Token per_1x32 per_1x128")
     _load(kernels, "utils.device_info").get_num_sms = lambda: 1
+    importlib.import_module("aiter.ops.triton.utils._triton").arch_info = arch_info
     for call, body in _NATIVE.items():
         module = sys.modules[call.module] = ModuleType(call.module)
         source = Path(spec.origin).parents[1] / f"{call.module.replace('.', '/')}.py"
@@ -109,6 +116,37 @@ def _decode(Q, K, V, block_tables, context_lens, block_tables_stride0, out_):
         out_[row] = (scores.softmax(-1) @ values).flatten(0, 1)
 
 
+def _latent_decode(q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, **how):
+    _require_dense_16_bit(q, kv_buffer, o)
+    assert all(
+        x.dtype == torch.int32 for x in (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens)
+    )
+    assert kv_buffer.shape[1:] == (1, 1, 576) and qo_indptr.tolist() == list(range(len(q) + 1))
+    for row in range(len(q)):
+        keys = kv_buffer[kv_indices[kv_indptr[row] : kv_indptr[row + 1]], 0, 0].float()
+        o[row] = (q[row].float() @ keys.T * how["sm_scale"]).softmax(-1) @ keys[:, :512]
+
+
+def _shuffle_scales(scale):
+    """It only has to be undone by `_coded`, which shows that each scale went through it once."""
+    assert scale.ndim == 2 and scale.dtype == torch.uint8
+    return scale.flip(0)
+
+
+def _coded(codes, scales, quant_type):
+    group = {"per_Token": None, "per_1x32": 32, "per_1x128": 128}[quant_type.name]
+    element = Element.FP4 if codes.dtype == torch.float4_e2m1fn_x2 else Element.FP8
+    if element is Element.FP4:
+        assert scales.dtype == torch.float8_e8m0fnu
+        scales = scales.view(torch.uint8).flip(0).unflatten(0, codes.shape[:2])
+    else:
+        scales = scales.repeat_interleave(group or 1, dim=1)
+    if codes.dtype == torch.float8_e4m3fnuz:
+        codes, scales = (codes.float() * 2).to(torch.float8_e4m3fn), scales / 2
+    rounding = Rounding(element, group)
+    return Quantised(element, codes.view(torch.uint8), scales, group, torch.bfloat16, rounding)
+
+
 def _choose(weights, ids, scores, routing):
     assert all(x.is_contiguous() for x in (weights, ids, scores)) and ids.dtype == torch.int32
     identity = Projection(torch.eye(scores.shape[1]))
@@ -127,17 +165,20 @@ def _sigmoid_routing(gating_output, correction_bias, topk_weights, topk_ids, **h
     _choose(topk_weights, topk_ids, gating_output, routing)
 
 
-def _fused_experts(hidden_states, w1, w2, topk_weight, topk_ids):
+def _fused_experts(hidden_states, w1, w2, topk_weight, topk_ids, quant_type=None, **scales):
     """w1 is each expert's gate, then its up projection. Both come through AITER's own shuffle."""
-    _require_dense_16_bit(hidden_states, w1, w2)
+    _require_dense_16_bit(hidden_states, *(() if quant_type else (w1, w2)))
     assert (topk_weight.dtype, topk_ids.dtype) == (torch.float32, torch.int32)
 
-    def plain(w):
+    def plain(w, name):
         assert w.is_shuffled
-        tiles = w.view(len(w), w.shape[1] // 16, w.shape[2] // 8, 16, 8)
-        return tiles.transpose(2, 3).reshape(w.shape)
+        tiles = w.view(torch.uint8).view(len(w), w.shape[1] // 16, -1, 16, 16)
+        w = tiles.transpose(2, 3).reshape(*w.shape[:2], -1).view(w.dtype)
+        return _coded(w, scales[name], quant_type) if quant_type else w
 
-    weights = ExpertWeights(*map(Projection, (*plain(w1).chunk(2, dim=1), plain(w2))))
+    both, inner = plain(w1, "w1_scale"), w1.shape[1] // 2
+    parts = both[:, :inner], both[:, inner:], plain(w2, "w2_scale")
+    weights = ExpertWeights(*map(Projection, parts))
     out = torch.empty_like(hidden_states)
     ReferenceBackend().experts(weights)(out, hidden_states, Choice(None, topk_ids, topk_weight))
     return out
@@ -148,6 +189,8 @@ _NATIVE = {
     calls.SIGMOID_ROUTING: _sigmoid_routing,
     calls.FUSED_EXPERTS: _fused_experts,
     calls.ADD_NORM: _add_norm,
+    calls.LATENT_DECODE: _latent_decode,
+    calls.SHUFFLE_SCALES: _shuffle_scales,
     calls.GEMM: _gemm,
     calls.SILU_GATE: _silu_gate,
     calls.ASSEMBLY_DECODE: _decode,

@@ -1,6 +1,27 @@
+import collections
+
+import pytest
+
 from tests.conftest import HOST
 
 if HOST == "vllm":  # where these tests run
     from tests.gpu import interpreter
 
     interpreter.install()  # before any test module imports a kernel
+
+
+@pytest.fixture
+def called(monkeypatch):
+    """How often each AITER function is called."""
+    from atom_plugin.kernels.aiter import calls
+    from tests.gpu import aiter_bypass
+
+    aiter_bypass.install()
+    find, counts = calls.Call.find, collections.Counter()
+
+    def counting_find(call):
+        function = find(call)
+        return lambda **keywords: (counts.update([call]), function(**keywords))[1]
+
+    monkeypatch.setattr(calls.Call, "find", counting_find)
+    return counts

@@ -26,6 +26,9 @@ def install():
     for name in ("cast_impl", "create_fp_to_fp"):
         setattr(InterpreterBuilder, name, _casting(getattr(InterpreterBuilder, name)))
     InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]))
+    # AITER's kernels need these two. It assumes strides to be positive that it passes as 0.
+    InterpreterBuilder.create_assume = lambda self, condition: None
+    tl.tensor.floor = lambda self: tl.floor(self)
     _patch_language_once_a_launch()
 
 

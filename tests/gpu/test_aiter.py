@@ -1,6 +1,5 @@
 """Our adapter over the installed AITER: its Triton kernels interpreted, the rest stood in for."""
 
-import collections
 import dataclasses
 import importlib
 import sys
@@ -18,6 +17,7 @@ from atom_plugin.kernels.triton.attention import TritonAttention
 from tests.gpu import aiter_bypass
 from tests.kernels.test_ops import CLAMPED, REFERENCE, ROUTINGS, Ops, check, each_dtype
 
+pytestmark = pytest.mark.usefixtures("called")
 INSTINCT = dataclasses.replace(INTERPRETER, arch="gfx942")
 CPU = torch.device("cpu")
 SGLANG_PAGES = paged_cases.Paging(16, interleaved=False, index_dtype=torch.int64)
@@ -25,20 +25,6 @@ each_16_bit = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], 
 each_paging = pytest.mark.parametrize(
     "paging", [paged_cases.VLLM_PAGING, SGLANG_PAGES], ids=["v", "s"]
 )
-
-
-@pytest.fixture(autouse=True)
-def called(monkeypatch):
-    """How often each AITER function is called."""
-    aiter_bypass.install()
-    find, counts = calls.Call.find, collections.Counter()
-
-    def counting_find(call):
-        function = find(call)
-        return lambda **keywords: (counts.update([call]), function(**keywords))[1]
-
-    monkeypatch.setattr(calls.Call, "find", counting_find)
-    return counts
 
 
 @pytest.fixture

@@ -9,8 +9,20 @@ import pytest
 
 from tests.gpu.ahead_of_time import ARCHITECTURES, MODELS
 
-MULTIPLYING = {"head", "prefill", "decode", "project_pairs"}
-KERNELS = {*MULTIPLYING, "add_norm", "silu_gate", "rotate_and_cache", "merge", "route"}
+MULTIPLYING = {"project", "prefill", "decode", "project_pairs", "attend_latent", "rank_keys"}
+PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "silu_gate", "route"}
+KERNELS = {
+    **dict.fromkeys(MODELS, PLAIN | {"rotate_and_cache", "merge"}),
+    "latent": {
+        "rotate_and_cache",
+        "merge",
+        "attend_latent",
+        "rank_keys",
+        "keep_best",
+        "list_slots",
+    },
+    "quantised": {"round_rows", "project", "project_pairs"},
+}
 
 
 def check(arch, problems):
@@ -19,7 +31,9 @@ def check(arch, problems):
     lines = subprocess.check_output(command, env=env, text=True).splitlines()
     compiled = [json.loads(line) for line in lines]
     found = {(each["problem"], each["kernel"]) for each in compiled}
-    assert found == {(problem, kernel) for problem in problems for kernel in KERNELS}
+    assert found == {
+        (problem, kernel) for problem in problems for kernel in KERNELS[problem.split(":")[1]]
+    }
     for each in compiled:
         assert each["binary"] and each["lds"] <= ARCHITECTURES[arch][1], each
         multiplies = each["kernel"] in MULTIPLYING
@@ -46,4 +60,4 @@ def test_a_sample(arch, problem):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_the_matrix(arch, dtype):
     shuffles = arch != "gfx1201" and dtype != "float32"  # where AITER has its assembly
-    check(arch, [f"{dtype}:{model}" for model in MODELS if shuffles or model != "shuffled"])
+    check(arch, [f"{dtype}:{model}" for model in KERNELS if shuffles or model != "shuffled"])

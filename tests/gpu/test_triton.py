@@ -44,7 +44,9 @@ def test_a_graph_for_a_larger_step_replays_a_smaller_one():
 
     def replay(backend, rows):
         torch.manual_seed(0)
-        cache = paged_cases.paged_cache(torch.randn(blocks, 2, 16, 64), paged_cases.VLLM_PAGING)
+        cache = paged_cases.paged_cache(
+            torch.randn(blocks, 2, 16, 64), paged_cases.VLLM_PAGING, SPEC
+        )
         q, k, v = torch.randn(4, 256)[:rows].split([128, 64, 64], 1)
         op, out = backend.attention(SPEC), torch.zeros(rows, 128)
         plan = op.new_plan(Limits(4, 4, 200))

@@ -11,6 +11,7 @@ from atom_plugin.errors import AtomError
 from tests.e2e.server import LOOPBACK
 from tests.gpu.rocm_machine import MEMORY, answer_device_queries
 from tests.hosts.forks import config_only, forks_of
+from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
 from tests.hosts.test_sglang_startup import _resolve
 
 
@@ -65,7 +66,7 @@ def _selected(model):
 
     resolved = _resolve(model)
     return {
-        "platform": [each.__name__ for each in type(current_platform).__mro__[:2]],
+        "platform": [each.__name__ for each in type(current_platform).__mro__[:3:2]],
         "device": resolved["device"],
         "back ends": (resolved["attention_backend"], resolved["sampling_backend"]),
         "page": resolved["page_size"],
@@ -93,3 +94,17 @@ def test_a_gpu_is_taken_without_a_flag(on_rocm, llama):
 def test_refusals_hold(on_rocm, llama, flags):
     with pytest.raises(AtomError, match=f"drop {flags}"):
         on_rocm(_resolve, llama, flags)
+
+
+def _who_quantises(model):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_loader.utils import get_model_architecture
+
+    config = ModelConfig(model)
+    return get_model_architecture(config)[0].__module__.partition(".")[0], bool(config.quantization)
+
+
+@pytest.mark.slow  # SGLang imports all its models
+def test_another_format_goes_to_sglangs_own_model(on_rocm, tmp_path):
+    assert on_rocm(_who_quantises, quantised(tmp_path, LLAMA, AWQ)) == ("sglang", True)
+    assert on_rocm(_who_quantises, quantised(tmp_path, LLAMA, FP8)) == ("atom_plugin", False)

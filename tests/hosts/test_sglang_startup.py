@@ -14,6 +14,7 @@ from atom_plugin.hosts.features import Feature
 from atom_plugin.hosts.sglang import seams
 from tests.e2e.server import LOOPBACK
 from tests.hosts.forks import config_only, forks_of
+from tests.hosts.quantised_configs import each_refusal, quantised
 
 SUPPORTED = re.escape("Supported versions: 0.5.23, 1.0.1")
 
@@ -100,8 +101,7 @@ def test_flags_override_defaults(in_sglang, llama):
         ("--speculative-algorithm NGRAM", Feature.SPECULATION),
         ("--enable-lora", Feature.LORA),
         ("--disaggregation-mode prefill", Feature.KV_TRANSFER),
-        ("--kv-cache-dtype fp8_e4m3", Feature.KV_DTYPE),
-        ("--quantization fp8", Feature.QUANTISATION),
+        ("--kv-cache-dtype fp8_e5m2", Feature.KV_DTYPE),
         ("--attention-backend torch_native", Feature.ATTENTION_BACKEND),
         ("--model-impl transformers", Feature.MODEL_IMPLEMENTATION),
         ("--load-format dummy", Feature.LOAD_FORMAT),
@@ -111,6 +111,12 @@ def test_flags_override_defaults(in_sglang, llama):
 def test_a_refused_flag_is_named(in_sglang, llama, flags, feature):
     with pytest.raises(AtomError, match=re.escape(f"{feature.value} (drop {flags.split()[0]})")):
         in_sglang(_resolve, llama, flags)
+
+
+@each_refusal
+def test_quantisation_that_we_cannot_serve(in_sglang, tmp_path, family, method, flags, cause):
+    with pytest.raises(AtomError, match=cause):
+        in_sglang(_resolve, quantised(tmp_path, family, method), flags)
 
 
 def test_tensor_parallel_sizes_that_cannot_be(in_sglang, llama, tmp_path):
@@ -142,15 +148,9 @@ def test_every_refused_flag_is_real_and_documented(in_sglang):
     ("architecture", "model_type", "fields", "feature"),
     [
         ("Gemma2ForCausalLM", "gemma2", {}, Feature.SOFT_CAPPING),
-        ("DeepseekV3ForCausalLM", "deepseek_v3", {}, Feature.LATENT_ATTENTION),
+        ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", {}, Feature.LATENT_ATTENTION),
         ("Qwen3NextForCausalLM", "qwen3_next", {}, Feature.RECURRENT_STATE),
         ("BertModel", "bert", {}, Feature.POOLING),
-        (
-            "LlamaForCausalLM",
-            "llama",
-            {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}},
-            Feature.QUANTISATION,
-        ),
     ],
 )
 def test_a_refused_model_is_told_why(

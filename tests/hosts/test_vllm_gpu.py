@@ -10,7 +10,8 @@ from atom_plugin.errors import AtomError
 from tests.e2e.server import LOOPBACK
 from tests.gpu.rocm_machine import answer_device_queries
 from tests.hosts.forks import config_only, forks_of
-from tests.hosts.test_vllm_startup import _config
+from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
+from tests.hosts.test_vllm_startup import _config, _who_quantises
 
 
 @pytest.fixture(scope="module")
@@ -88,3 +89,8 @@ def test_eager_mode_captures_nothing(on_rocm, llama):
 def test_refusals_hold(on_rocm, llama, flag):
     with pytest.raises(AtomError, match=f"drop {flag}"):
         on_rocm(_resolve, llama, flag)
+
+
+def test_another_format_goes_to_vllms_own_model(on_rocm, tmp_path):
+    assert on_rocm(_who_quantises, quantised(tmp_path, LLAMA, AWQ)) == ("vllm", True)
+    assert on_rocm(_who_quantises, quantised(tmp_path, LLAMA, FP8)) == ("atom_plugin", False)

@@ -14,6 +14,7 @@ from atom_plugin.hosts.features import Feature
 from atom_plugin.hosts.vllm import seams
 from tests.e2e.server import LOOPBACK
 from tests.hosts.forks import config_only, forks_of
+from tests.hosts.quantised_configs import FP8, LLAMA, each_refusal, quantised
 
 FEATURES_PAGE = Path(__file__).parents[2] / "docs/features.md"
 
@@ -76,8 +77,7 @@ def test_defaults_and_the_flags_that_override_them(in_vllm, llama):
         ("--pipeline-parallel-size 2", "PIPELINE_PARALLEL"),
         ("--data-parallel-size 2", "DATA_PARALLEL"),
         ("--kv-offloading-size 1", "KV_TRANSFER"),
-        ("--kv-cache-dtype fp8", "KV_DTYPE"),
-        ("--quantization fp8", "QUANTISATION"),
+        ("--kv-cache-dtype fp8_e5m2", "KV_DTYPE"),
         ("--attention-backend CPU_ATTN", "ATTENTION_BACKEND"),
         ("--runner pooling", "POOLING"),
         ("--enable-prompt-embeds", "PROMPT_EMBEDDINGS"),
@@ -94,11 +94,23 @@ def test_a_refused_flag_is_named_and_documented(in_vllm, llama, flags, feature):
     assert flag in FEATURES_PAGE.read_text()
 
 
-def test_a_quantised_checkpoint_is_refused(in_vllm, tmp_path):
-    method = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    model = config_only(tmp_path, "LlamaForCausalLM", quantization_config=method)
-    with pytest.raises(AtomError, match=re.escape("quantisation (the model needs it)")):
-        in_vllm(_summary, model)
+@each_refusal
+def test_quantisation_that_we_cannot_serve(in_vllm, tmp_path, family, method, flags, cause):
+    with pytest.raises(AtomError, match=cause):
+        in_vllm(_summary, quantised(tmp_path, family, method), flags)
+
+
+def _who_quantises(model, flags=""):
+    from vllm import ModelRegistry
+
+    config = _config(model, flags).model_config
+    found, _ = ModelRegistry.resolve_model_cls(config.architectures, config)
+    return found.__module__.partition(".")[0], bool(config.quantization)
+
+
+@pytest.mark.parametrize("flags", ["", "--quantization fp8 --kv-cache-dtype fp8"])
+def test_vllm_is_not_shown_a_format_of_ours(in_vllm, tmp_path, flags):
+    assert in_vllm(_who_quantises, quantised(tmp_path, LLAMA, FP8), flags) == ("atom_plugin", False)
 
 
 def test_tensor_parallel_sizes_that_cannot_be(in_vllm, llama, tmp_path):

@@ -69,13 +69,13 @@ FAMILIES = {
 }
 
 
-def save(folder, family, shard_size="1GB", as_published=True, **fields):
+def save(folder, family, shard_size="1GB", as_published=True, spread=0.15, **fields):
     """Unless `as_published`, tensors keep transformers' own names, with the experts fused."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family][1] | fields)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
-        tensor.normal_("norm" in name, 0.15)  # the defaults leave biases at zero
+        tensor.normal_("norm" in name, spread)  # the defaults leave biases at zero
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_published)
     # Letters, so that a host's warm-up prompt has tokens whichever tokenizer class it picks.
     words = [*(f"w{i}" for i in range(config.vocab_size - 52)), *string.ascii_letters]

@@ -104,6 +104,18 @@ class ThreadRanks(Ranks):
         return parts
 
 
+def sharded_logits(folder, size, tokens):
+    """The last rank's first attention, and the logits that every rank must agree on."""
+    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(size))
+    runners = [Runner(folder, CpuBackend(), torch.float32, ranks=each) for each in ranks]
+    with ThreadPoolExecutor(size) as pool:
+        # The first chunk is run op by op, and the second is recorded.
+        first, *others = pool.map(lambda runner: runner.logits(tokens, chunk=130), runners)
+    assert all(torch.equal(first, each) for each in others)
+    return runners[-1].model.attention_layers[0].spec, first
+
+
 @each_family
 @pytest.mark.parametrize("size", [2, 4, 8])
 def test_sharded_logits(tmp_path, family, size):
@@ -111,17 +123,9 @@ def test_sharded_logits(tmp_path, family, size):
     latent = "kv_lora_rank" in FAMILIES[family][1]
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8 if latent else 4}
     save(tmp_path, family, hidden_size=96, **heads)
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(size))
-    runners = [Runner(tmp_path, CpuBackend(), torch.float32, ranks=each) for each in ranks]
-    assert runners[-1].model.attention_layers[0].spec.kv_heads == (
-        1 if latent else max(4 // size, 1)
-    )
-    with ThreadPoolExecutor(size) as pool:
-        # The first chunk is run op by op, and the second is recorded.
-        first, *others = pool.map(lambda runner: runner.logits(TOKENS, chunk=130), runners)
-    check(tmp_path, first)
-    assert all(torch.equal(first, each) for each in others)
+    spec, logits = sharded_logits(tmp_path, size, TOKENS)
+    assert spec.kv_heads == (1 if latent else max(4 // size, 1))
+    check(tmp_path, logits)
 
 
 def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):

@@ -6,24 +6,16 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache
+from atom_plugin.contract import AttentionSpec, Batch
 from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.hosts.kv_memory import LazyZeros
 from atom_plugin.hosts.report import require_ours
-from atom_plugin.hosts.sglang import refusals
+from atom_plugin.hosts.sglang import kv_pools, refusals
 from atom_plugin.hosts.sglang.model import AtomModel, step_limits
 from atom_plugin.kernels.interface import Plan
 from atom_plugin.kernels.selection import backend
-
-
-class AtomKVPool(MHATokenToKVPool):
-    def _create_buffers(self) -> None:
-        with LazyZeros():
-            super()._create_buffers()
 
 
 class AtomAttentionBackend(AttentionBackend):
@@ -34,17 +26,20 @@ class AtomAttentionBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = pool = runner.token_to_kv_pool
         windowed = isinstance(pool, SWAKVPool)
-        require_ours("KV pool", type(pool.full_kv_pool if windowed else pool), AtomKVPool)
+        require_ours("KV pool", type(pool.full_kv_pool if windowed else pool), kv_pools.LazyPool)
         self._slots_by_request = runner.req_to_token_pool.req_to_token
         self._page_size = pool.page_size
         limits = step_limits(runner.model_config.context_len)
         self._counting = torch.arange(limits.sequences + 1, device=runner.device)
         if isinstance(runner.model, AtomModel):
-            kernels = dict(enumerate(each.kernel for each in runner.model.decoder.attention_layers))
+            ours = list(enumerate(runner.model.decoder.attention_layers))
+            specs = {i: each.spec for i, each in ours}
+            kernels: dict[int, Any] = {i: each.kernel for i, each in ours}
         else:
             layers = [m for m in runner.model.modules() if isinstance(m, RadixAttention)]
             refusals.check_host_model(runner.model, layers)
-            kernels = {m.layer_id: backend().attention(_spec(m, runner.dtype)) for m in layers}
+            specs = {m.layer_id: _spec(m, runner.dtype) for m in layers}
+            kernels = {i: backend().attention(spec) for i, spec in specs.items()}
         new_plan = kernels[min(kernels)].new_plan
         self._plan, self._window_plan = new_plan(limits), new_plan(limits) if windowed else None
 
@@ -53,7 +48,9 @@ class AtomAttentionBackend(AttentionBackend):
                 return self._window_plan
             return self._plan
 
-        self._layers = {i: (kernel, _views(pool, i), plan_of(i)) for i, kernel in kernels.items()}
+        self._layers = {
+            i: (kernels[i], kv_pools.views(pool, i, specs[i]), plan_of(i)) for i in specs
+        }
         if isinstance(runner.model, AtomModel):
             runner.model.decoder.bind([(cache, plan) for _, cache, plan in self._layers.values()])
 
@@ -104,15 +101,6 @@ class AtomAttentionBackend(AttentionBackend):
         out = torch.empty_like(q)
         kernel.run(out, q, cache, plan)
         return out
-
-
-def _views(pool: Any, layer: int) -> KVCache:
-    def view(buffer: Tensor) -> Tensor:
-        if buffer.ndim == 4:  # SGLang's head-major layout
-            return buffer
-        return buffer.unflatten(0, (-1, pool.page_size)).transpose(1, 2)
-
-    return KVCache(*map(view, pool.get_kv_buffer(layer)))
 
 
 def _spec(layer: Any, dtype: torch.dtype) -> AttentionSpec:

@@ -14,7 +14,7 @@ from sglang.srt.platforms.rocm import RocmSRTPlatform
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.sglang import HOST, seams
-from atom_plugin.hosts.sglang.platform import NAME
+from atom_plugin.hosts.sglang.platform import NAME, OurChoices
 
 _StockPlatform: Any = RocmSRTPlatform if torch.version.hip else CudaSRTPlatform
 _PAGE_SIZE = 16  # AITER's attention takes nothing smaller
@@ -37,23 +37,10 @@ SEAMS = (
 )
 
 
-class AtomGpuPlatform(_StockPlatform):
-    hooks_installed = False
-
+class AtomGpuPlatform(OurChoices, _StockPlatform):
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        if not self.hooks_installed:
-            raise AtomError("SGLang loaded our platform but not our hooks: check SGLANG_PLUGINS")
-        server_args.attention_backend = server_args.sampling_backend = NAME
+        super().apply_server_args_defaults(server_args)
         server_args.page_size = server_args.page_size or _PAGE_SIZE
-        server_args.max_running_requests = server_args.max_running_requests or 256
-
-    def get_default_attention_backend(self) -> str:
-        return NAME
-
-    def get_kv_pool_cls(self, *, kind: str) -> type | None:
-        from atom_plugin.hosts.sglang.attention import AtomKVPool
-
-        return AtomKVPool if kind == "mha" else None
 
 
 def install() -> None:

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
 from sglang.srt.runtime_context import get_model, get_schedule, get_server_args
 from torch import Tensor
 
 from atom_plugin.contract import Limits
+from atom_plugin.hosts.quantisation import hosts_own
 from atom_plugin.hosts.ranks import HostRanks
 from atom_plugin.hosts.sglang import seams
-from atom_plugin.hosts.sglang.platform import NAME
+from atom_plugin.hosts.sglang.model_config import fields_of
 from atom_plugin.hosts.sglang.sampler import OurLogSoftmax
 from atom_plugin.kernels.selection import backend
 from atom_plugin.models.registry import ARCHITECTURES, load_model
@@ -32,12 +32,13 @@ class AtomModel(torch.nn.Module):
         served = seams.MODEL_CONFIG.resolve()(get_server_args())
         self.decoder = load_model(
             self.config.architectures[0],
-            self.config.to_dict(),
+            fields_of(self.config),
             index_files(locate(served.model_path, served.revision, get_model().download_dir)),
             served.dtype,
             backend(),
             step_limits(served.context_len),
             HostRanks(seams.RANKS.resolve()()),
+            get_model().kv_cache_dtype == "fp8_e4m3",
         )
 
     def get_attention_sliding_window_size(self) -> int | None:
@@ -72,26 +73,17 @@ def step_limits(context: int) -> Limits:
     return Limits(prefill + sequences, sequences, context)
 
 
-def is_ours(model_config: Any) -> bool:
-    return model_config.hf_config.architectures[0] in ARCHITECTURES
-
-
 def install() -> None:
     seams.MODELS.resolve().update(dict.fromkeys(ARCHITECTURES, AtomModel))
-    seams.wrap(seams.PAD_CONFIG, _pad_only_host_models)
-    register_resolution_hook("handle_model_specific_adjustments")(_adjust_only_host_models)
+    seams.wrap(seams.LOAD_STOCK_MODELS, _keep_stock_models)
     # Prompt logprobs: through log_softmax, and in pieces small enough to stay near the cache.
     os.environ["SGLANG_ENABLE_FAST_INPUT_LOGPROBS"] = "0"
     os.environ.setdefault("SGLANG_LOGPROB_CHUNK_SIZE", "256")
 
 
-def _adjust_only_host_models(server_args: Any, stock_step: Callable[[Any], None]) -> None:
-    """SGLang's step fits the flags to its own models' kernels, and would refuse our attention."""
-    if is_ours(seams.MODEL_CONFIG.resolve()(server_args)):
-        seams.DECLARE.resolve()(server_args, NAME, uses_mamba_radix_cache=False)
-    else:
-        stock_step(server_args)
-
-
-def _pad_only_host_models(pad: Callable[..., Any], model_config: Any, *args: Any) -> Any:
-    return model_config if is_ours(model_config) else pad(model_config, *args)
+def _keep_stock_models(load: Callable[[Any], None], registry: Any) -> None:
+    load(registry)
+    stock = seams.STOCK_MODELS.resolve()("sglang.srt.models")
+    registry.models.update(
+        {hosts_own(name): stock[name] for name in ARCHITECTURES if name in stock}
+    )

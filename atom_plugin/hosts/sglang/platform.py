@@ -18,30 +18,39 @@ from atom_plugin.hosts import kv_memory, report
 from atom_plugin.hosts.ranks import HostRanks
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.kernels import selection
+from atom_plugin.log import logger
 
 NAME = "atom"  # of our attention and sampling back ends
 
 
-class AtomPlatform(CpuDeviceMixin, SRTPlatform):
-    _enum = PlatformEnum.OOT
+class OurChoices:
+    """What our platforms for a CPU and for a GPU have in common."""
+
     hooks_installed = False
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         if not self.hooks_installed:
             raise AtomError("SGLang loaded our platform but not our hooks: check SGLANG_PLUGINS")
         server_args.attention_backend = server_args.sampling_backend = NAME
-        server_args.sleep_on_idle = True
-        # SGLang's own values follow from a GPU's memory.
-        server_args.chunked_prefill_size = server_args.chunked_prefill_size or 2048
         server_args.max_running_requests = server_args.max_running_requests or 256
 
     def get_default_attention_backend(self) -> str:
         return NAME
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
-        from atom_plugin.hosts.sglang.attention import AtomKVPool
+        from atom_plugin.hosts.sglang import kv_pools
 
-        return AtomKVPool if kind == "mha" else None
+        return {"mha": kv_pools.AtomKVPool, "mla": kv_pools.AtomLatentPool}.get(kind)
+
+
+class AtomPlatform(OurChoices, CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        super().apply_server_args_defaults(server_args)
+        server_args.sleep_on_idle = True
+        # SGLang's own value follows from a GPU's memory.
+        server_args.chunked_prefill_size = server_args.chunked_prefill_size or 2048
 
     def init_backend(self) -> None:
         # SGLang compiles small functions, such as the repetition penalty, on their first use.
@@ -96,4 +105,5 @@ def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> i
     budget = kv_memory.default_budget(asked.tp_size) * (2 if asked.max_total_tokens else 1)
     # Every rank must come to the same number of tokens.
     budgets = HostRanks(seams.RANKS.resolve()()).all_gather(torch.tensor([[budget]]))
+    logger.info("atom: the KV cache may take %.2f GiB", int(budgets.min()) / 2**30)
     return int(budgets.min())

@@ -59,3 +59,6 @@ def _install(mode: activation.Mode) -> None:
 
 def _add_flag(_result: None, parser: argparse.ArgumentParser) -> None:
     activation.add_flag(parser)
+    for action in parser._actions if activation.mode() == "full" else ():
+        if action.dest == "kv_cache_dtype":  # so that one spelling serves under both hosts
+            action.type = lambda name: "fp8_e4m3" if name == "fp8" else name

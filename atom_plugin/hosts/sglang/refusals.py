@@ -12,6 +12,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts import ranks
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.sglang import HOST, seams
+from atom_plugin.hosts.sglang.model_config import is_ours
 from atom_plugin.hosts.sglang.platform import NAME
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
@@ -35,12 +36,12 @@ FLAGS = {
         *("hicache_storage_backend", "enable_lmcache", "enable_flexkv", "enable_hisparse"),
         "enable_unified_cache_external_linker",
     ],
-    Feature.KV_DTYPE: ["kv_cache_dtype"],
+    Feature.KV_DTYPE: ["kv_cache_dtype", "quantization_param_path"],
     Feature.KV_LAYOUT: [
         *("enable_unified_memory", "enable_page_major_kv_layout", "kv_canary"),
         "prefill_only_disable_kv_cache",
     ],
-    Feature.QUANTISATION: ["quantization", "modelopt_quant", "quantize_and_serve"],
+    Feature.QUANTISATION: ["modelopt_quant", "quantize_and_serve"],
     Feature.POOLING: ["is_embedding"],
     Feature.MULTIMODAL: ["enable_multimodal", "encoder_only", "language_only"],
     Feature.DIFFUSION: ["dllm_algorithm"],
@@ -82,7 +83,7 @@ _HARMLESS = {
     "load_format": "safetensors",
     "model_impl": "sglang",
     "moe_a2a_backend": "none",
-    "quantization": "unquant",
+    "kv_cache_dtype": "fp8_e4m3",
 }
 
 # The front end's calls, which would otherwise fail inside the scheduler and end it.
@@ -134,14 +135,16 @@ def _check_flags(server_args: Any, stock_step: Callable[[Any], None]) -> None:
 def _check_model(server_args: Any, stock_step: Callable[[Any], None]) -> None:
     stock_step(server_args)
     model = seams.MODEL_CONFIG.resolve()(server_args)
-    config = model.hf_text_config
+    config, ours = model.hf_text_config, is_ours(model)
     refuse(
         {
             Feature.POOLING: not model.is_generation,
             Feature.MULTIMODAL: bool(model.is_multimodal),
             Feature.ENCODER: bool(model.is_encoder_decoder),
-            Feature.QUANTISATION: model.quantization is not None,
-            Feature.LATENT_ATTENTION: model.attention_arch.name == "MLA",
+            Feature.KV_DTYPE: server_args.kv_cache_dtype != "auto"
+            and not ours
+            and "--kv-cache-dtype",
+            Feature.LATENT_ATTENTION: model.attention_arch.name == "MLA" and not ours,
             Feature.RECURRENT_STATE: seams.RECURRENT_CONFIG.resolve()(model) is not None,
             Feature.ALIBI: bool(getattr(config, "alibi", False)),
             Feature.SOFT_CAPPING: any(

@@ -24,6 +24,14 @@ MODEL_CONFIG = Seam(
     "a model is refused before its weights are fetched",
     ("server_args",),
 )
+READ_CONFIG = Seam(
+    "sglang.srt.configs.model_config:ModelConfig._derive_model_shapes",
+    "we claim a checkpoint's quantisation and its indexer there, before SGLang plans for its own",
+)
+CHECK_QUANTISATION = Seam(
+    "sglang.srt.configs.model_config:ModelConfig._verify_quantization",
+    "it would look for a format that we have claimed",
+)
 RECURRENT_CONFIG = Seam(
     "sglang.srt.configs.hybrid_arch:mambaish_config",
     "models with recurrent state are refused",
@@ -61,6 +69,11 @@ READY = Seam(
 MODELS = Seam(
     "sglang.srt.models.registry:ModelRegistry.models", "our models are registered in that table"
 )
+LOAD_STOCK_MODELS = Seam(
+    "sglang.srt.models.registry:_ModelRegistry._load_default_models",
+    "a format that is not ours needs the model that we replace",
+)
+STOCK_MODELS = Seam("sglang.srt.models.registry:import_model_classes", LOAD_STOCK_MODELS.reason)
 PAD_CONFIG = Seam(
     "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
     "it pads a model's sizes for SGLang's own CPU kernels",
@@ -87,6 +100,14 @@ KV_BUDGET = Seam(
 KV_BUFFERS = Seam(
     "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers",
     "the KV cache is mapped, not written, at start-up",
+)
+LATENT_BUFFERS = Seam(
+    "sglang.srt.mem_cache.memory_pool:MLATokenToKVPool._create_buffers", KV_BUFFERS.reason
+)
+TOKEN_BYTES = Seam(
+    "sglang.srt.model_executor.pool_configurator:DefaultPoolConfigurator._compute_cell_size",
+    "our indexers' caches must be budgeted for",
+    ("kvc",),
 )
 HEAD = Seam(
     "sglang.srt.layers.logits_processor:LogitsProcessor._get_logits",
@@ -129,6 +150,8 @@ BEFORE_1_0 = HOST.version.startswith("0.")
 SHELL = (
     *(DECLARE, MODEL_CONFIG, RECURRENT_CONFIG, LAUNCH, VALIDATE_REQUEST),
     *(READY, MODELS, PAD_CONFIG, RANKS, BIND_THREADS, START_THREADS),
+    *(READ_CONFIG, CHECK_QUANTISATION, LATENT_BUFFERS, TOKEN_BYTES),
+    *(LOAD_STOCK_MODELS, STOCK_MODELS),
     *(KV_BUDGET, KV_BUFFERS, WINDOW_SLOTS, HEAD, LOGPROBS, SAMPLE),
     *((SEND_REQUEST, BATCH_SAMPLING) if BEFORE_1_0 else (BATCH_SEEDS, COUNT_TOKENS)),
 )

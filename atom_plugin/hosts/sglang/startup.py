@@ -3,11 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from atom_plugin.hosts import kv_memory, report
-from atom_plugin.hosts.sglang import HOST, model, platform, refusals, sampler, seams
+from atom_plugin.hosts.sglang import (
+    HOST,
+    kv_pools,
+    model,
+    model_config,
+    platform,
+    refusals,
+    sampler,
+    seams,
+)
 from atom_plugin.hosts.sglang.attention import AtomAttentionBackend
 from atom_plugin.kernels.selection import backend, on_gpu
 
@@ -20,7 +30,7 @@ def install() -> None:
         gpu_platform.install()
     else:
         platform.install()
-    for part in (refusals, model, sampler):
+    for part in (refusals, model_config, model, kv_pools, sampler):
         part.install()
     seams.wrap(seams.READY, _verify)
     seams.wrap(seams.LAUNCH, _lower_context_in_front_end)
@@ -33,7 +43,7 @@ def _verify(tell_ready: Callable[[Any], Any], scheduler: Any) -> Any:
     report.require_ours("scheduler", type(scheduler), AtomScheduler)
     report.require_ours("attention", type(runner.attn_backend), AtomAttentionBackend)
     report.require_ours("sampler", type(runner.sampler), sampler.AtomSampler)
-    if model.is_ours(runner.model_config):
+    if model_config.is_ours(runner.model_config):
         report.require_ours("model", type(runner.model), model.AtomModel)
         model_name = type(runner.model.decoder).__name__
     else:
@@ -51,7 +61,9 @@ def _warn_if_context_is_lowered(runner: Any) -> None:
     asked, wanted = get_server_args(), runner.model_config.context_len
     sized_by_us = asked.mem_fraction_static is None and asked.max_total_tokens is None
     if sized_by_us and not on_gpu() and runner.max_total_num_tokens < wanted:
-        budget = sum(runner.token_to_kv_pool.get_kv_size_bytes())
+        budget = int(
+            np.sum(runner.token_to_kv_pool.get_kv_size_bytes())
+        )  # one size, or K's and V's
         kv_memory.warn_of_shorter_context(wanted, runner.max_total_num_tokens, budget)
 
 

@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.kernels import selection
-from atom_plugin.kernels.interface import Plan
+from atom_plugin.kernels.interface import CacheWriter, Plan
 
 
 def limits_of(config: Any) -> Limits:
@@ -18,11 +18,6 @@ def limits_of(config: Any) -> Limits:
     return Limits(
         scheduler.max_num_batched_tokens, scheduler.max_num_seqs, config.model_config.max_model_len
     )
-
-
-def cache_views(memory: Tensor) -> KVCache:
-    """vLLM keeps [blocks, kv_heads, block_size, a key and then its value]."""
-    return KVCache(*memory.chunk(2, dim=-1))
 
 
 class AtomAttentionBackend(AttentionBackend):
@@ -91,6 +86,7 @@ class AtomAttention(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
+        kernel: CacheWriter | None = None,  # a model of ours has its own
         **options: Any,
     ) -> None:
         refuse(
@@ -104,8 +100,8 @@ class AtomAttention(AttentionImpl):
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
-        spec = AttentionSpec(num_heads, num_kv_heads, head_size, scale, dtype, sliding_window)
-        self.kernel = selection.backend().attention(spec)
+        self._spec = AttentionSpec(num_heads, num_kv_heads, head_size, scale, dtype, sliding_window)
+        self.kernel: Any = kernel or selection.backend().attention(self._spec)
 
     def forward(
         self,
@@ -123,7 +119,7 @@ class AtomAttention(AttentionImpl):
         if attn_metadata is None:  # vLLM is measuring memory
             return output.zero_()
         q, k, v = (x.flatten(1) for x in (query, key, value))
-        cache = cache_views(kv_cache)
+        cache = KVCache.within(kv_cache, self._spec)
         self.kernel.rotate_and_cache(q, k, v, None, cache, attn_metadata)
         self.kernel.run(output.view(q.shape), q, cache, attn_metadata)
         return output

@@ -31,8 +31,10 @@ class AtomGpuModel(AtomModel):
         bindings = []
         for layer in self.decoder.attention_layers:
             spec = layer.spec
-            block = input_ids.new_zeros((1, spec.kv_heads, 16, spec.head_dim), dtype=spec.dtype)
+            block = input_ids.new_zeros(
+                (1, spec.kv_heads, 16, spec.cached_dim), dtype=spec.cache_dtype
+            )
             plan = layer.kernel.new_plan(Limits(len(input_ids), sequences=1, context=1))
-            bindings.append((KVCache(block, block), plan))
+            bindings.append((KVCache.within(block, spec), plan))
         self.decoder.bind(bindings)
         self._plan = None

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
+from atom_plugin.contract import KVCache
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts.quantisation import fields_of
 from atom_plugin.hosts.ranks import HostRanks
+from atom_plugin.hosts.vllm.refusals import FP8_CACHES
 from atom_plugin.kernels import selection
 from atom_plugin.models.registry import load_model
 from atom_plugin.weights.files import locate
@@ -29,7 +32,7 @@ class AtomModel(torch.nn.Module):
         config = vllm_config.model_config
         self.decoder = load_model(
             config.architecture,
-            config.hf_config.to_dict(),
+            fields_of(config.hf_config),
             index_files(
                 locate(config.model, config.revision, vllm_config.load_config.download_dir)
             ),
@@ -37,19 +40,21 @@ class AtomModel(torch.nn.Module):
             selection.backend(),
             limits_of(vllm_config),
             HostRanks(get_tp_group()),
+            vllm_config.cache_config.cache_dtype in FP8_CACHES,
         )
         # These are never run. They tell vLLM what KV memory we need, and receive it.
-        self.caches: Any = torch.nn.ModuleList(
-            Attention(
-                spec.heads,
-                spec.head_dim,
-                spec.scale,
-                spec.kv_heads,
+        self.caches: Any = torch.nn.ModuleList()
+        for index, layer in enumerate(self.decoder.attention_layers):
+            spec = layer.spec
+            cache = Attention(
+                *(spec.heads, spec.head_dim, spec.scale, spec.kv_heads),
+                head_size_v=spec.cached_dim - spec.head_dim,
                 per_layer_sliding_window=spec.window,
                 prefix=f"model.layers.{index}.self_attn.attn",
+                kernel=layer.kernel,
             )
-            for index, spec in enumerate(layer.spec for layer in self.decoder.attention_layers)
-        )
+            cache.kv_cache_torch_dtype = spec.cache_dtype
+            self.caches.append(cache)
         self._loaded = self._bound = False
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -70,8 +75,9 @@ class AtomModel(torch.nn.Module):
         return self.decoder.logits(hidden_states)
 
     def _bind(self) -> None:
-        from atom_plugin.hosts.vllm.attention import cache_views
-
         plans = get_forward_context().attn_metadata
-        self.decoder.bind([(cache_views(c.kv_cache), plans[c.layer_name]) for c in self.caches])
+        layers = zip(self.caches, self.decoder.attention_layers, strict=True)
+        self.decoder.bind(
+            [(KVCache.within(c.kv_cache, own.spec), plans[c.layer_name]) for c, own in layers]
+        )
         self._bound = True

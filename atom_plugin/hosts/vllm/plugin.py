@@ -59,7 +59,7 @@ def _take_over() -> None:
     from vllm import ModelRegistry, envs
     from vllm.platforms import current_platform
 
-    from atom_plugin.hosts import report
+    from atom_plugin.hosts import quantisation, report
     from atom_plugin.hosts.vllm import refusals
     from atom_plugin.hosts.vllm.model import AtomModel
     from atom_plugin.hosts.vllm.platform import AtomPlatform
@@ -71,14 +71,21 @@ def _take_over() -> None:
     platform_class, model_class = _gpu_classes() if on_gpu() else (AtomPlatform, AtomModel)
     report.require_ours("platform", type(current_platform), platform_class)
     for architecture in ARCHITECTURES:
+        if stock := ModelRegistry.models.get(architecture):
+            ModelRegistry.models[quantisation.hosts_own(architecture)] = stock
         ModelRegistry.register_model(architecture, model_class)
-    stock_verify = seams.EARLY_CONFIG.resolve()
+    stock_verify, stock_describe = seams.EARLY_CONFIG.resolve(), seams.QUANTISATION.resolve()
+
+    def describe(model: Any, *args: Any, **kwargs: Any) -> Any:
+        model.quantization = quantisation.claim(model.hf_config, model.quantization)
+        return stock_describe(model, *args, **kwargs)
 
     def verify(config: Any) -> None:
         refusals.check_config(config)
         stock_verify(config)
 
     seams.EARLY_CONFIG.replace(verify)
+    seams.QUANTISATION.replace(describe)
 
 
 def _gpu_classes() -> tuple[type, type]:

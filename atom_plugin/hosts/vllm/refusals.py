@@ -5,6 +5,9 @@ from typing import Any
 
 from atom_plugin.hosts import ranks
 from atom_plugin.hosts.features import Feature, refuse
+from atom_plugin.models.registry import ARCHITECTURES
+
+FP8_CACHES = ("fp8", "fp8_e4m3")
 
 
 def check_config(config: Any) -> None:
@@ -69,16 +72,17 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
 
 def _of_model(config: Any) -> Mapping[Feature, object]:
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
-    quantised = getattr(model.hf_config, "quantization_config", None) is not None
+    ours = model.architecture in ARCHITECTURES
+    cache_dtypes = "auto", str(model.dtype)[6:], *(FP8_CACHES if ours else ())
     return {
-        Feature.KV_DTYPE: _flags(kv_cache_dtype=cache_dtype not in ("auto", str(model.dtype)[6:])),
-        Feature.QUANTISATION: quantised or _flags(quantization=model.quantization),
+        Feature.KV_DTYPE: _flags(kv_cache_dtype=cache_dtype not in cache_dtypes),
+        Feature.QUANTISATION: _flags(quantization_config=ours and model.quantization_config),
         Feature.POOLING: model.runner_type != "generate"
         and (_flags(runner=model.runner != "auto", convert=model.convert != "auto") or True),
         Feature.MULTIMODAL: model.is_multimodal_model,
         Feature.ENCODER: model.is_encoder_decoder,
         Feature.RECURRENT_STATE: model.has_inner_state or model.is_hybrid,
-        Feature.LATENT_ATTENTION: model.use_mla,
+        Feature.LATENT_ATTENTION: model.use_mla and not ours,
         Feature.ATTENTION_VARIANT: bool(model.attention_chunk_size or model.rswa_window),
         Feature.MODEL_IMPLEMENTATION: _flags(
             model_impl=model.model_impl not in ("auto", "vllm"),

@@ -11,10 +11,17 @@ EARLY_CONFIG = Seam(
     "we refuse a feature there, before vLLM blames the model for it",
 )
 
+QUANTISATION = Seam(
+    "vllm.config.model:ModelConfig.get_model_arch_config",
+    "we claim a checkpoint's quantisation there, before vLLM checks it against its own kernels",
+)
+
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 FRONT_END = (
     ARGUMENTS,
     EARLY_CONFIG,
+    QUANTISATION,
+    Seam("vllm:ModelRegistry.models", "a format that is not ours needs the model that we replace"),
     Seam("vllm.distributed:get_tp_group", "our models sum over its ranks"),
     Seam(f"{_PLATFORM}.apply_config_platform_defaults", "compilation is turned off there"),
     Seam(f"{_PLATFORM}.check_and_update_config", "our worker and scheduler are named there"),

@@ -19,10 +19,14 @@ from atom_plugin.log import logger
 
 class AiterAttention:
     def __init__(self, spec: AttentionSpec, gpu: Gpu, sinks: Tensor | None) -> None:
+        if spec.fp8 and gpu.arch == "gfx942":
+            raise interface.Unsupported("it reads gfx942's own FP8, and the cache holds OCP's")
         self._spec, self._gpu = spec, gpu
+        scales = torch.tensor(spec.cache_scales, dtype=torch.float32, device=gpu.device)
+        self._cache_scales = scales.split(1) if spec.fp8 else (None, None)
         self._unified = calls.UNIFIED_ATTENTION.find()
         self._rotate = calls.ROTATE_AND_CACHE.find()
-        self._assembly = _find_assembly(spec, gpu) if sinks is None else None
+        self._assembly = _find_assembly(spec, gpu) if sinks is None and not spec.fp8 else None
         self._sinks = None if sinks is None else sinks.to(gpu.device)
         self._ours = TritonAttention(spec, gpu, sinks=sinks)
         self._ours_shuffled = TritonAttention(spec, gpu, layout.PACK)
@@ -34,7 +38,7 @@ class AiterAttention:
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         rotary: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
@@ -43,8 +47,16 @@ class AiterAttention:
         if self._assembly and (shuffled := layout.for_assembly(cache)):
             return self._ours_shuffled.rotate_and_cache(q, k, v, rotary, shuffled, plan)
         # AITER turns whole heads, and its newer releases refuse an fp16 or fp32 cache.
-        covered = spec.dtype == torch.bfloat16 and _tiled(cache) and spec.head_dim.bit_count() == 1
-        if rotary is None or rotary.shape[1] != spec.head_dim or not covered or tokens == 0:
+        covered = (
+            spec.cache_dtype == torch.bfloat16 and tiled(cache) and spec.head_dim.bit_count() == 1
+        )
+        if (
+            v is None
+            or rotary is None
+            or rotary.shape[1] != spec.head_dim
+            or not covered
+            or tokens == 0
+        ):
             return self._ours.rotate_and_cache(q, k, v, rotary, cache, plan)
         cos, sin = rotary.chunk(2, dim=1)
         q = self._heads(q)
@@ -67,7 +79,14 @@ class AiterAttention:
             output_zeros=False,
         )
 
-    def run(self, out: Tensor, q: Tensor, cache: KVCache, plan: interface.Plan) -> None:
+    def run(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: KVCache,
+        plan: interface.Plan,
+        selected: Tensor | None = None,
+    ) -> None:
         step, spec = DevicePlan.of(plan), self._spec
         if step.sequences == 0 or q.shape[0] == 0:
             return
@@ -78,7 +97,7 @@ class AiterAttention:
                 self._run_assembly(self._assembly, out, q, shuffled, step)
             else:
                 self._ours_shuffled.run(out, q, shuffled, plan)
-        elif _tiled(cache):
+        elif tiled(cache):
             self._run_unified(out, q, cache, step)
         else:
             self._ours.run(out, q, cache, plan)
@@ -102,11 +121,11 @@ class AiterAttention:
         out[:rows].copy_(dense)
 
     def _run_unified(self, out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan) -> None:
-        window = self._spec.window
+        window, dtype = self._spec.window, torch.float8_e4m3fn if self._spec.fp8 else q.dtype
         self._unified(
             q=self._heads(q),
-            k=cache.keys.transpose(1, 2),
-            v=cache.values.transpose(1, 2),
+            k=cache.keys.view(dtype).transpose(1, 2),
+            v=cache.values.view(dtype).transpose(1, 2),
             out=self._heads(out),
             cu_seqlens_q=step.query_start[: step.sequences + 1],
             max_seqlen_q=step.max_query_len,
@@ -118,8 +137,8 @@ class AiterAttention:
             block_table=step.block_table,
             softcap=0,
             q_descale=None,
-            k_descale=None,
-            v_descale=None,
+            k_descale=self._cache_scales[0],
+            v_descale=self._cache_scales[1],
             sinks=self._sinks,
         )
 
@@ -127,7 +146,7 @@ class AiterAttention:
         return x.unflatten(1, (-1, self._spec.head_dim))
 
 
-def _tiled(cache: KVCache) -> bool:
+def tiled(cache: KVCache) -> bool:
     """AITER's Triton kernels make a matrix tile of each block."""
     block_size = cache.keys.shape[2]
     return 16 <= block_size <= 128 and block_size.bit_count() == 1

@@ -1,5 +1,7 @@
 """The AITER back end's factories. Selection takes what they do not cover to Triton."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,13 @@ from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.attention import AiterAttention
+from atom_plugin.kernels.aiter.latent import AiterLatentAttention
 from atom_plugin.kernels.aiter.moe import AiterExperts, AiterRouter
+from atom_plugin.kernels.aiter.quantised import QuantisedGemm
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing, Unsupported
 from atom_plugin.kernels.triton.backend import TritonBackend, side_by_side
+from atom_plugin.quantised import Quantised
 
 
 class AiterBackend(interface.Backend):
@@ -20,7 +25,9 @@ class AiterBackend(interface.Backend):
         self._gpu = gpu
         self.device, self.isa = gpu.device, gpu.arch
 
-    def norm(self, weight: Tensor, eps: float) -> interface.Norm:
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
+        if bias is not None:
+            raise Unsupported("only its RMS norm is used")
         native = calls.has_native_kernels(self.isa, weight.dtype)
         add_norm = (calls.ADD_NORM if native else calls.TRITON_ADD_NORM).find()
         weight = weight.to(self.device).contiguous()
@@ -43,7 +50,7 @@ class AiterBackend(interface.Backend):
         return norm
 
     def linear(self, projection: Projection) -> interface.Linear:
-        project = _TunedGemm(projection, self._gpu)
+        project = _gemm(projection, self._gpu)
 
         def linear(out: Tensor, x: Tensor) -> None:
             if x.shape[0]:
@@ -54,7 +61,7 @@ class AiterBackend(interface.Backend):
     def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
         _require_native(self.isa, gate.weight.dtype)
         silu_gate = calls.SILU_GATE.find()
-        project = _TunedGemm(side_by_side(gate, up), self._gpu)
+        project = _gemm(side_by_side(gate, up), self._gpu)
 
         def gated_linear(out: Tensor, x: Tensor) -> None:
             if x.shape[0]:
@@ -73,22 +80,21 @@ class AiterBackend(interface.Backend):
         return AiterExperts(weights, self._gpu)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
+        if spec.latent is not None and sinks is None:
+            return AiterLatentAttention(spec, self._gpu)
         return AiterAttention(spec, self._gpu, sinks)
 
 
-class _TunedGemm:
-    """AITER picks among assembly, skinny and hipBLASLt kernels by shape."""
-
-    def __init__(self, projection: Projection, gpu: Gpu) -> None:
-        _require_native(gpu.arch, projection.weight.dtype)
-        if projection.scale != 1:
-            raise Unsupported("its GEMM does not scale its output")
-        self._gemm = calls.GEMM.find()
-        self._weight = projection.weight.to(gpu.device).contiguous()
-        self._bias = None if projection.bias is None else projection.bias.to(gpu.device)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._gemm(A=x.contiguous(), B=self._weight, bias=self._bias, otype=x.dtype)
+def _gemm(projection: Projection, gpu: Gpu) -> Callable[[Tensor], Tensor]:
+    _require_native(gpu.arch, projection.weight.dtype)
+    if projection.scale != 1:
+        raise Unsupported("its GEMM does not scale its output")
+    if isinstance(projection.weight, Quantised):
+        return QuantisedGemm(projection, projection.weight, gpu)
+    # AITER picks among assembly, skinny and hipBLASLt kernels by shape.
+    gemm, weight = calls.GEMM.find(), projection.weight.to(gpu.device).contiguous()
+    bias = None if projection.bias is None else projection.bias.to(gpu.device)
+    return lambda x: gemm(A=x.contiguous(), B=weight, bias=bias, otype=x.dtype)
 
 
 def _require_native(arch: str, dtype: torch.dtype) -> None:

@@ -72,6 +72,19 @@ UNIFIED_ATTENTION = Call(
     "q k v out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k softmax_scale causal window_size"
     " block_table softcap q_descale k_descale v_descale sinks",
 )
+SPARSE_LATENT = Call(
+    "aiter.ops.triton.unified_attention_sparse_mla",
+    "unified_attention_sparse_mla",
+    "q kv out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k softmax_scale topk_indices"
+    " block_table kv_lora_rank",
+)
+# Also in Triton, but tuned only for Instinct GPUs.
+CHANNEL_GEMM = Call("aiter.ops.triton.gemm_a8w8", "gemm_a8w8", "x w x_scale w_scale dtype")
+BLOCK_GEMM = Call(
+    "aiter.ops.triton.gemm_a8w8_blockscale", "gemm_a8w8_blockscale", "x w x_scale w_scale dtype"
+)
+MXFP4_GEMM = Call("aiter.ops.triton.gemm_afp4wfp4", "gemm_afp4wfp4", "x w x_scales w_scales dtype")
+MXFP4_ROUNDING = Call("aiter.ops.triton.quant", "dynamic_mxfp4_quant", "x")
 
 # Assembly, CK and HIP, for Instinct GPUs and 16-bit dtypes.
 ADD_NORM = Call("aiter.ops.rmsnorm", *_ADD_NORM)
@@ -81,6 +94,11 @@ ASSEMBLY_DECODE = Call(
     "aiter.ops.attention",
     "pa_fwd_asm",
     "Q K V block_tables context_lens block_tables_stride0 out_",
+)
+LATENT_DECODE = Call(
+    "aiter.mla",
+    "mla_decode_fwd",
+    "q kv_buffer o qo_indptr kv_indptr kv_indices kv_last_page_lens max_seqlen_q sm_scale",
 )
 SOFTMAX_ROUTING = Call(
     "aiter.ops.moe_op",
@@ -94,7 +112,22 @@ SIGMOID_ROUTING = Call(
     " routed_scaling_factor",
 )
 FUSED_EXPERTS = Call("aiter.fused_moe", "fused_moe", "hidden_states w1 w2 topk_weight topk_ids")
+QUANTISED_EXPERTS = Call(
+    FUSED_EXPERTS.module,
+    FUSED_EXPERTS.name,
+    f"{FUSED_EXPERTS.keywords} quant_type w1_scale w2_scale",
+)
+SHUFFLE_SCALES = Call("aiter.utility.fp4_utils", "e8m0_shuffle", "scale")
 SHUFFLE = Call("aiter.ops.shuffle", "shuffle_weight", "x layout")  # plain torch
+
+
+def quantisation_type(name: str) -> Any:
+    if failure := import_failure("aiter.ops.enum"):
+        raise Unsupported(failure)
+    found = getattr(importlib.import_module("aiter.ops.enum").QuantType, name, None)
+    if found is None:
+        raise Unsupported(f"QuantType has no {name}")
+    return found
 
 
 def has_native_kernels(arch: str, dtype: torch.dtype) -> bool:

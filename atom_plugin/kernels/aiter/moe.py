@@ -1,9 +1,12 @@
 """AITER's routing and fused experts, which it has only for Instinct GPUs and 16-bit dtypes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from atom_plugin.kernels.aiter import calls
+from atom_plugin.kernels.aiter.quantised import BLOCK, in_hardware_format, on_fp4_grid
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     SILU,
@@ -14,6 +17,7 @@ from atom_plugin.kernels.interface import (
     Unsupported,
 )
 from atom_plugin.kernels.triton.backend import TritonBackend
+from atom_plugin.quantised import Element, Quantised, alike, combine
 
 _TILE = 128  # the fused kernels have no tail handling
 
@@ -70,22 +74,59 @@ class AiterExperts:
     def __init__(self, weights: ExpertWeights, gpu: Gpu) -> None:
         parts = gate, up, down = weights.gate, weights.up, weights.down
         if weights.gating != SILU or any(part.bias is not None for part in parts):
-            raise Unsupported("its 16-bit experts have no bias and no clamp")
+            raise Unsupported("its experts have no bias and no clamp")
         if any(size % _TILE for size in down.weight.shape[1:]):
             raise Unsupported(f"its experts' sizes are multiples of {_TILE}")
+        both: list[Any] = [
+            combine([gate.weight, up.weight], lambda halves: torch.cat(list(halves), dim=1)),
+            down.weight,
+        ]
+        if not alike(*both):
+            raise Unsupported("both halves of its experts are in one format")
         self._fused, shuffle = calls.FUSED_EXPERTS.find(), calls.SHUFFLE.find()
+        self._quantisation: dict[str, Any] = {}
+        if isinstance(down.weight, Quantised):
+            calls.QUANTISED_EXPERTS.find()
+            self._quantisation["quant_type"] = _quantisation_type(down.weight)
+            for index, name in enumerate(("w1_scale", "w2_scale")):
+                both[index], self._quantisation[name] = _for_experts(both[index], gpu)
         self._gate_up, self._down = (
-            shuffle(x=each.to(gpu.device).contiguous(), layout=(16, 16))
-            for each in (torch.cat([gate.weight, up.weight], dim=1), down.weight)
+            shuffle(x=each.to(gpu.device).contiguous(), layout=(16, 16)) for each in both
         )
 
     def __call__(self, out: Tensor, x: Tensor, choice: Choice) -> None:
         if x.shape[0]:
             mixed = self._fused(
-                hidden_states=x.contiguous(),
+                hidden_states=(
+                    on_fp4_grid(x) if self._down.dtype == torch.float4_e2m1fn_x2 else x.contiguous()
+                ),
                 w1=self._gate_up,
                 w2=self._down,
                 topk_weight=choice.weights.contiguous(),
                 topk_ids=choice.ids.contiguous(),
+                **self._quantisation,
             )
             out.copy_(mixed)
+
+
+def _quantisation_type(weight: Quantised) -> Any:
+    if weight.input_scales is not None or (weight.rounding and weight.rounding.power_of_two):
+        raise Unsupported("its experts work out their inputs' scales themselves")
+    if weight.element is Element.INT8:
+        raise Unsupported("its experts round to INT8 otherwise than the format does")
+    return calls.quantisation_type(f"per_1x{weight.group}" if weight.group else "per_Token")
+
+
+def _for_experts(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
+    codes, scales = in_hardware_format(weight, gpu)
+    if weight.element is Element.FP4:
+        if weight.shape[-1] % 256:
+            raise Unsupported("its MXFP4 experts' sizes are multiples of 256")
+        shuffled = calls.SHUFFLE_SCALES.find()(scale=scales.flatten(0, 1))
+        return codes.view(torch.float4_e2m1fn_x2), shuffled.view(torch.float8_e8m0fnu)
+    if weight.group:
+        blocks = scales.unflatten(1, (-1, BLOCK))
+        if (blocks != blocks[:, :, :1]).any():
+            raise Unsupported(f"its experts' scales are for blocks of {BLOCK} outputs")
+        scales = blocks[:, :, 0].contiguous()
+    return codes, scales

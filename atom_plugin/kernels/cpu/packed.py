@@ -70,7 +70,7 @@ class Packed:
     def _describe(self, weight: Quantised, partner: Any) -> int:
         """Tells `weights` the format, and returns the bytes that one output takes."""
         rounding, inputs = weight.rounding, self.inputs
-        for group in filter(None, (weight.group, rounding and rounding.group)):
+        for group in weight.groups:
             if group % abi.CHUNK:
                 raise Unsupported(f"the cpu back end takes groups in multiples of {abi.CHUNK}")
         self.weights.element = abi.ELEMENTS[weight.element]

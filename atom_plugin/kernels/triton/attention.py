@@ -12,27 +12,19 @@ from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.triton import attention_kernels as kernels
 from atom_plugin.kernels.triton.plan import DevicePlan
-from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, tiles_for
+from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
 
 _LARGEST_HEAD = 256
-_PROGRAMS_PER_UNIT = 4  # decoding splits the keys until each compute unit has this many
+PROGRAMS_PER_UNIT = 4  # decoding splits the keys until each compute unit has this many
 _MOST_SPLITS = 64
 _FEWEST_KEYS_PER_SPLIT = 128
 
 
-class TritonAttention:
-    def __init__(
-        self, spec: AttentionSpec, gpu: Gpu, pack: int | None = None, sinks: Tensor | None = None
-    ) -> None:
-        """`pack` asks for AITER's shuffled cache: no window, and heads that are a power of two."""
-        if spec.head_dim > _LARGEST_HEAD:
-            raise interface.Unsupported(f"heads of {spec.head_dim} exceed {_LARGEST_HEAD} features")
+class CacheWriter:
+    def __init__(self, spec: AttentionSpec, gpu: Gpu, pack: int | None = None) -> None:
         self._spec, self._gpu, self._pack = spec, gpu, pack
-        self._sinks = None if sinks is None else sinks.to(gpu.device) * math.log2(math.e)
-        self._group = spec.heads // spec.kv_heads
-        self._columns = max(SMALLEST_DOT, next_power_of_2(spec.head_dim))
-        tiles, wider = tiles_for(gpu.arch), max(128, self._columns) * spec.dtype.itemsize // 256
-        self._prefill, self._decode = tiles.prefill.narrowed(wider), tiles.decode.narrowed(wider)
+        self._columns = dot_size(spec.head_dim)
+        self._key_scale, self._value_scale = spec.cache_scales if spec.fp8 else (1.0, 1.0)
 
     def new_plan(self, limits: Limits) -> interface.Plan:
         return DevicePlan(limits, self._gpu.device)
@@ -41,7 +33,7 @@ class TritonAttention:
         self,
         q: Tensor,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         rotary: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
@@ -49,14 +41,16 @@ class TritonAttention:
         step, spec, tokens = DevicePlan.of(plan), self._spec, k.shape[0]
         if tokens > step.limits.tokens:
             raise ValueError(f"{tokens} tokens exceed {step.limits}")
-        rows = 2048 // self._columns
+        rows = max(1, 2048 // self._columns)
         half = 0 if rotary is None else rotary.shape[1] // 2
         kv_programs = cdiv(tokens * spec.kv_heads, rows)
         q_programs = cdiv(tokens * spec.heads, rows) if half else 0
         kernels.rotate_and_cache[(kv_programs + q_programs,)](
             *(q, k, v, rotary, cache.keys, cache.values, step.positions, step.slots),
-            *(tokens, kv_programs, q.stride(0), k.stride(0), v.stride(0)),
+            *(tokens, kv_programs, q.stride(0), k.stride(0), 0 if v is None else v.stride(0)),
             *(cache.keys.stride()[:3], cache.values.stride()[:3]),
+            *spec.cache_scales,
+            LATENT=spec.latent or 0,
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             HEAD_DIM=spec.head_dim,
@@ -68,7 +62,55 @@ class TritonAttention:
             COLUMNS=self._columns,
         )
 
-    def run(self, out: Tensor, q: Tensor, cache: KVCache, plan: interface.Plan) -> None:
+    def _splits(self, step: DevicePlan, programs: int) -> int:
+        """Depends on no sequence's length, since a graph replays it for all of them."""
+        spec, context = self._spec, step.limits.context
+        longest = min(context, spec.window or context, spec.top or context)
+        wanted = self._gpu.compute_units * PROGRAMS_PER_UNIT // programs
+        return max(1, min(wanted, cdiv(longest, _FEWEST_KEYS_PER_SPLIT), _MOST_SPLITS))
+
+    def _partials(self, out: Tensor, rows: int, splits: int) -> dict[str, Tensor | None]:
+        """Sized by the grid alone, so a graph takes them from its own pool."""
+        if splits == 1:
+            return {"partials": None, "log_masses": None}
+        parts = rows * self._spec.heads * splits
+        partials = out.new_empty((parts, self._spec.value_dim), dtype=torch.float32)
+        return {"partials": partials, "log_masses": partials.new_empty(parts)}
+
+    def _merge(self, out: Tensor, partials: dict, step: DevicePlan, splits: int) -> None:
+        """For the sequences that have one query token."""
+        if splits > 1:
+            kernels.merge[step.sequences, self._spec.heads](
+                *(out, *partials.values(), step.query_start, splits, out.stride(0)),
+                HEAD_DIM=self._spec.value_dim,
+                MOST_SPLITS=_MOST_SPLITS,
+                COLUMNS=dot_size(self._spec.value_dim),
+            )
+
+
+class TritonAttention(CacheWriter):
+    def __init__(
+        self, spec: AttentionSpec, gpu: Gpu, pack: int | None = None, sinks: Tensor | None = None
+    ) -> None:
+        """`pack` asks for AITER's shuffled cache: no window, and heads that are a power of two."""
+        if spec.head_dim > _LARGEST_HEAD:
+            raise interface.Unsupported(f"heads of {spec.head_dim} exceed {_LARGEST_HEAD} features")
+        if spec.latent is not None or spec.top:
+            raise interface.Unsupported("only latent attention is sparse, and it has no sinks")
+        super().__init__(spec, gpu, pack)
+        self._sinks = None if sinks is None else sinks.to(gpu.device) * math.log2(math.e)
+        self._group = spec.heads // spec.kv_heads
+        tiles, wider = tiles_for(gpu.arch), max(128, self._columns) * spec.dtype.itemsize // 256
+        self._prefill, self._decode = tiles.prefill.narrowed(wider), tiles.decode.narrowed(wider)
+
+    def run(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: KVCache,
+        plan: interface.Plan,
+        selected: Tensor | None = None,
+    ) -> None:
         step, spec = DevicePlan.of(plan), self._spec
         if step.sequences == 0 or q.shape[0] == 0:
             return
@@ -86,7 +128,8 @@ class TritonAttention:
             "table_stride": step.block_table.stride(0),
             "key_strides": cache.keys.stride()[:3],
             "value_strides": cache.values.stride()[:3],
-            "scale": spec.scale * math.log2(math.e),
+            "scale": spec.scale * self._key_scale * math.log2(math.e),
+            "value_scale": self._value_scale,
             "GROUP": self._group,
             "HEAD_DIM": spec.head_dim,
             "BLOCK_SIZE": cache.keys.shape[2],
@@ -107,33 +150,15 @@ class TritonAttention:
         self._run_decode(out, step, shared)
 
     def _run_decode(self, out: Tensor, step: DevicePlan, shared: dict[str, Any]) -> None:
-        spec, tile, splits = self._spec, self._decode, self._splits(step)
-        partials = log_masses = None
-        if splits > 1:
-            # Sized by the grid alone, so a graph takes them from its own pool.
-            parts = step.sequences * spec.heads * splits
-            partials = out.new_empty((parts, spec.head_dim), dtype=torch.float32)
-            log_masses = partials.new_empty(parts)
+        spec, tile = self._spec, self._decode
+        splits = self._splits(step, step.sequences * spec.kv_heads)
+        partials = self._partials(out, step.sequences, splits)
         kernels.decode[step.sequences, spec.kv_heads, splits](
             **shared,
-            partials=partials,
-            log_masses=log_masses,
+            **partials,
             ROWS=max(tile.rows, next_power_of_2(self._group)),
             KEYS=tile.columns,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        if splits > 1:
-            kernels.merge[step.sequences, spec.heads](
-                *(out, partials, log_masses, step.query_start, splits, out.stride(0)),
-                HEAD_DIM=spec.head_dim,
-                MOST_SPLITS=_MOST_SPLITS,
-                COLUMNS=self._columns,
-            )
-
-    def _splits(self, step: DevicePlan) -> int:
-        """Depends on no sequence's length, since a graph replays it for all of them."""
-        programs = self._gpu.compute_units * _PROGRAMS_PER_UNIT
-        longest = min(step.limits.context, self._spec.window or step.limits.context)
-        wanted = programs // (step.sequences * self._spec.kv_heads)
-        return max(1, min(wanted, cdiv(longest, _FEWEST_KEYS_PER_SPLIT), _MOST_SPLITS))
+        self._merge(out, partials, step, splits)

@@ -7,6 +7,8 @@ With a PACK, each head of a block is shuffled as AITER's assembly wants it: keys
 import triton
 import triton.language as tl
 
+from atom_plugin.kernels.triton.code_kernels import decode_fp8, encode_fp8
+
 # Stands for -inf as a running maximum, where -inf minus -inf would give NaN.
 _LOWEST = tl.constexpr(-1e30)
 
@@ -20,11 +22,19 @@ def _in_key(feature, BLOCK_SIZE: tl.constexpr, PACK: tl.constexpr):
 
 
 @triton.jit
+def _write(target, x, scale, inside):
+    if target.dtype.element_ty == tl.uint8:
+        x = encode_fp8(tl.div_rn(x.to(tl.float32), tl.full(x.shape, 1.0, tl.float32) * scale))
+    tl.store(target, x, inside)
+
+
+@triton.jit
 def _rotate(
     target,
     source,
     angles,
     live,
+    scale,
     HALF: tl.constexpr,
     HALF_COLUMNS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -35,8 +45,11 @@ def _rotate(
     cos, sin = tl.load(angles + pair, inside), tl.load(angles + HALF + pair, inside)
     a = tl.load(source + pair, inside).to(tl.float32)
     b = tl.load(source + HALF + pair, inside).to(tl.float32)
-    tl.store(target + _in_key(pair, BLOCK_SIZE, PACK), a * cos - b * sin, inside)
-    tl.store(target + _in_key(HALF + pair, BLOCK_SIZE, PACK), b * cos + a * sin, inside)
+    a, b = (a * cos - b * sin).to(source.dtype.element_ty), (b * cos + a * sin).to(
+        source.dtype.element_ty
+    )
+    _write(target + _in_key(pair, BLOCK_SIZE, PACK), a, scale, inside)
+    _write(target + _in_key(HALF + pair, BLOCK_SIZE, PACK), b, scale, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "kv_programs"])
@@ -56,6 +69,9 @@ def rotate_and_cache(
     v_stride,
     key_strides,
     value_strides,
+    key_scale,
+    value_scale,
+    LATENT: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -87,29 +103,43 @@ def rotate_and_cache(
             value_to = value_to + (offset // PACK * HEAD_DIM + feature) * PACK + offset % PACK
         if rotary is not None:
             angles = rotary + tl.load(positions + token, live, other=0) * (2 * HALF)
-            _rotate(key_to, key_from, angles, live, HALF, HALF_COLUMNS, BLOCK_SIZE, PACK)
+            turned_to, turned_from = key_to + LATENT, key_from + LATENT
+            _rotate(
+                turned_to,
+                turned_from,
+                angles,
+                live,
+                key_scale,
+                HALF,
+                HALF_COLUMNS,
+                BLOCK_SIZE,
+                PACK,
+            )
         if 2 * HALF < HEAD_DIM:
-            unturned = inside & (feature >= 2 * HALF)
+            unturned = inside & ((feature < LATENT) | (feature >= LATENT + 2 * HALF))
             key = tl.load(key_from + feature, unturned)
-            tl.store(key_to + _in_key(feature, BLOCK_SIZE, PACK), key, unturned)
-        value = tl.load(v + token * v_stride + head * HEAD_DIM + feature, inside)
-        tl.store(value_to, value, inside)
+            _write(key_to + _in_key(feature, BLOCK_SIZE, PACK), key, key_scale, unturned)
+        if v is not None:
+            value = tl.load(v + token * v_stride + head * HEAD_DIM + feature, inside)
+            _write(value_to, value, value_scale, inside)
     elif rotary is not None:
         row = ((program - kv_programs) * ROWS + tl.arange(0, ROWS))[:, None]
         token = (row // HEADS).to(tl.int64)
         live = tl.load(slots + token, token < tokens, other=-1) >= 0
-        query = q + token * q_stride + row % HEADS * HEAD_DIM
+        query = q + token * q_stride + row % HEADS * HEAD_DIM + LATENT
         angles = rotary + tl.load(positions + token, live, other=0) * (2 * HALF)
-        _rotate(query, query, angles, live, HALF, HALF_COLUMNS, BLOCK_SIZE, None)
+        _rotate(query, query, angles, live, 1.0, HALF, HALF_COLUMNS, BLOCK_SIZE, None)
 
 
 @triton.jit
-def _load_heads(starts, HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr):
+def load_heads(starts, DTYPE: tl.constexpr, HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr):
     feature = tl.arange(0, COLUMNS)[None, :]
     if HEAD_DIM == COLUMNS:
         heads = tl.load(starts[:, None] + feature)
     else:
         heads = tl.load(starts[:, None] + feature, feature < HEAD_DIM, other=0.0)
+    if starts.dtype.element_ty == tl.uint8:
+        heads = decode_fp8(heads).to(DTYPE)
     return heads
 
 
@@ -180,9 +210,9 @@ def _attend(
             block = tl.load(blocks + read // BLOCK_SIZE).to(tl.int64)
             offset = (read % BLOCK_SIZE).to(tl.int64)
             key_at = block * key_strides[0] + offset * key_strides[2]
-            key = tl.trans(_load_heads(keys + key_at, HEAD_DIM, COLUMNS))
+            key = tl.trans(load_heads(keys + key_at, query.dtype, HEAD_DIM, COLUMNS))
             value_at = block * value_strides[0] + offset * value_strides[2]
-            value = _load_heads(values + value_at, HEAD_DIM, COLUMNS)
+            value = load_heads(values + value_at, query.dtype, HEAD_DIM, COLUMNS)
         else:
             key, value = _load_shuffled(
                 start,
@@ -229,6 +259,7 @@ def prefill(
     key_strides,
     value_strides,
     scale,
+    value_scale,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -286,7 +317,7 @@ def prefill(
             KEYS,
             COLUMNS,
         )
-        tl.store(out + token * out_stride + column, total / mass[:, None], inside)
+        tl.store(out + token * out_stride + column, total * (value_scale / mass)[:, None], inside)
 
 
 @triton.jit
@@ -307,6 +338,7 @@ def decode(
     key_strides,
     value_strides,
     scale,
+    value_scale,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -359,6 +391,7 @@ def decode(
             COLUMNS,
         )
         mass = tl.where(mass == 0, 1.0, mass)  # a split with no keys, whose peak gives it no weight
+        total *= value_scale
         if partials is None:
             tl.store(out + token * out_stride + column, total / mass[:, None], inside)
         else:

@@ -1,5 +1,7 @@
 """The Triton back end's factories."""
 
+import functools
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -10,9 +12,11 @@ from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing
 from atom_plugin.kernels.triton import dense_kernels as kernels
 from atom_plugin.kernels.triton.attention import TritonAttention
-from atom_plugin.kernels.triton.moe import TritonExperts, TritonRouter
+from atom_plugin.kernels.triton.latent import TritonIndexer, TritonLatentAttention
+from atom_plugin.kernels.triton.matrix import Matrix
+from atom_plugin.kernels.triton.moe import TritonExperts, TritonRouter, biases_of
 from atom_plugin.kernels.triton.sampler import BatchedSampler
-from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, tiles_for
+from atom_plugin.quantised import Quantised, Weight, combine
 
 _ELEMENTS = 2048  # what one program of a row-wise kernel takes, where rows are shorter than this
 _WIDEST_NORM = 32768  # a row stays in registers
@@ -25,8 +29,9 @@ class TritonBackend(interface.Backend):
         self._gpu = gpu
         self.device, self.isa = gpu.device, gpu.arch
 
-    def norm(self, weight: Tensor, eps: float) -> interface.Norm:
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
         weight, width = weight.to(self.device).contiguous(), len(weight)
+        bias = None if bias is None else bias.to(self.device).contiguous()
         if width > _WIDEST_NORM:
             raise interface.Unsupported(f"rows of {width} exceed {_WIDEST_NORM} features")
         columns = next_power_of_2(width)
@@ -36,7 +41,7 @@ class TritonBackend(interface.Backend):
             strides = out.stride(0), x.stride(0), 0 if residual is None else residual.stride(0)
             heads = x.shape[1] // width
             kernels.add_norm[(cdiv(x.shape[0] * heads, rows),)](
-                *(out, x, residual, weight, x.shape[0], *strides, eps),
+                *(out, x, residual, weight, bias, x.shape[0], *strides, eps),
                 HEADS=heads,
                 WIDTH=width,
                 ROWS=rows,
@@ -47,8 +52,11 @@ class TritonBackend(interface.Backend):
         return norm
 
     def linear(self, projection: Projection) -> interface.Linear:
-        weight, scale = projection.weight.to(self.device).t(), projection.scale
         bias = None if projection.bias is None else projection.bias.to(self.device)
+        if isinstance(projection.weight, Quantised):
+            matrix = Matrix(projection.weight, self._gpu)
+            return functools.partial(matrix.project, bias=bias, scale=projection.scale)
+        weight, scale = projection.weight.to(self.device).t(), projection.scale
 
         def linear(out: Tensor, x: Tensor) -> None:
             if bias is None:  # a beta of 0 ignores what `out` holds
@@ -59,7 +67,10 @@ class TritonBackend(interface.Backend):
         return linear
 
     def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
-        project, width = self.linear(side_by_side(gate, up)), len(gate.weight)
+        return self.gated(self.linear(side_by_side(gate, up)), len(gate.weight))
+
+    def gated(self, project: interface.Linear, width: int) -> interface.Linear:
+        """`project` gives the gate, and then what it gates."""
         columns = min(_ELEMENTS, next_power_of_2(width))
         rows = _ELEMENTS // columns
 
@@ -73,17 +84,30 @@ class TritonBackend(interface.Backend):
 
         return gated_linear
 
+    def head_linear(self, weight: Tensor) -> interface.Linear:
+        transposed = weight.to(self.device).mT
+
+        def head_linear(out: Tensor, x: Tensor) -> None:
+            out.copy_(torch.bmm(x.transpose(0, 1), transposed).transpose(0, 1))
+
+        return head_linear
+
     def router(self, projection: Projection, routing: Routing) -> interface.Router:
         return TritonRouter(self.vocabulary(projection.weight), projection.bias, routing, self._gpu)
 
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         return TritonExperts(weights, self._gpu)
 
-    def vocabulary(self, table: Tensor, logit_scale: float = 1.0) -> interface.Vocabulary:
-        return _Vocabulary(table.to(self.device).contiguous(), logit_scale, self._gpu)
+    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
+        return _Vocabulary(Matrix(table, self._gpu), logit_scale)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
+        if spec.latent is not None and sinks is None:
+            return TritonLatentAttention(spec, self._gpu)
         return TritonAttention(spec, self._gpu, sinks=sinks)
+
+    def indexer(self, spec: AttentionSpec) -> interface.Indexer:
+        return TritonIndexer(spec, self._gpu)
 
     def sampler(self) -> interface.Sampler:
         return BatchedSampler()
@@ -91,31 +115,21 @@ class TritonBackend(interface.Backend):
 
 def side_by_side(gate: Projection, up: Projection) -> Projection:
     """Both halves of a gated projection as one GEMM."""
-    weight = torch.cat([gate.weight, up.weight])
-    if gate.bias is None and up.bias is None:
-        return Projection(weight)
-    biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in (gate, up)]
-    return Projection(weight, torch.cat(biases))
+    biased = gate.bias is not None or up.bias is not None
+    bias = torch.cat(biases_of(gate, up)) if biased else None
+    return Projection(combine([gate.weight, up.weight], torch.cat), bias)
 
 
 class _Vocabulary:
-    def __init__(self, table: Tensor, scale: float, gpu: Gpu) -> None:
-        self._table, self._scale = table, float(scale)
-        self._tile = tiles_for(gpu.arch).head
+    def __init__(self, table: Matrix, scale: float) -> None:
+        self._table, self._scale = table, scale
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
-        torch.index_select(self._table, 0, token_ids, out=out)
+        table = self._table.weight
+        if isinstance(table, Quantised):
+            out.copy_(table[token_ids].dense())
+        else:
+            torch.index_select(table, 0, token_ids, out=out)
 
     def logits(self, out: Tensor, x: Tensor) -> None:
-        (size, width), tokens, tile = self._table.shape, x.shape[0], self._tile
-        rows = SMALLEST_DOT if tokens <= SMALLEST_DOT else tile.rows
-        kernels.head[cdiv(tokens, rows), cdiv(size, tile.columns)](
-            *(out, x, self._table, tokens, out.stride(0), x.stride(0), self._scale),
-            VOCABULARY=size,
-            WIDTH=width,
-            ROWS=rows,
-            COLUMNS=tile.columns,
-            DEPTH=128 // x.element_size(),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        self._table.project(out, x, scale=self._scale)

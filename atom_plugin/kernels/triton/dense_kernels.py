@@ -1,7 +1,9 @@
-"""Kernels that work on rows of activations: the norm, the gate and the head."""
+"""Kernels that work on rows of activations: the norm, the gate and projections."""
 
 import triton
 import triton.language as tl
+
+from atom_plugin.kernels.triton.code_kernels import multiply
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -10,6 +12,7 @@ def add_norm(
     x,
     residual,
     weight,
+    bias,
     tokens,
     out_stride,
     x_stride,
@@ -31,9 +34,14 @@ def add_norm(
         stored = (value + tl.load(at, inside, other=0.0).to(tl.float32)).to(x.dtype.element_ty)
         tl.store(at, stored, inside)
         value = stored.to(tl.float32)
+    if bias is not None:
+        value = tl.where(inside, value - (tl.sum(value, 1) / WIDTH)[:, None], 0.0)
     scale = tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
     gain = tl.load(weight + feature, feature < WIDTH).to(tl.float32)
-    tl.store(out + row * out_stride + column, value * scale * gain, inside)
+    value = value * scale * gain
+    if bias is not None:
+        value += tl.load(bias + feature, feature < WIDTH).to(tl.float32)
+    tl.store(out + row * out_stride + column, value, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,29 +58,32 @@ def silu_gate(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def head(
+def project(
     out,
     x,
-    table,
+    bias,
     tokens,
     out_stride,
     x_stride,
     scale,
-    VOCABULARY: tl.constexpr,
-    WIDTH: tl.constexpr,
+    matrix,
+    scales,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """x @ table.T, kept in fp32. Torch would round it to 16 bits, and near-ties with it."""
-    # Rows vary fastest, so that programs which share a part of the table run together.
+    """For quantised weights, and for logits, which torch would round to 16 bits."""
+    # Rows vary fastest, so that programs which share a part of the matrix run together.
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    entry = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        feature = start + tl.arange(0, DEPTH)
-        across, down = feature[None, :], feature[:, None]
-        a = tl.load(x + row * x_stride + across, (row < tokens) & (across < WIDTH), other=0.0)
-        b = tl.load(table + entry * WIDTH + down, (entry < VOCABULARY) & (down < WIDTH), other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    tl.store(out + row * out_stride + entry, total * scale, (row < tokens) & (entry < VOCABULARY))
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    # Past an end, the last row or column is read again: masked loads cost registers.
+    source, read = x + tl.minimum(row, tokens - 1) * x_stride, tl.minimum(column, OUTPUTS - 1)
+    total = multiply(source, matrix, scales, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH)
+    if bias is not None:
+        total += tl.load(bias + read).to(tl.float32)[None, :]
+    inside = (row < tokens) & (column < OUTPUTS)[None, :]
+    tl.store(out + row * out_stride + column[None, :], total * scale, inside)

@@ -1,14 +1,18 @@
 """The Triton back end's router and experts."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Routing
+from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.kernels.triton import moe_kernels as kernels
+from atom_plugin.kernels.triton.matrix import Matrix
 from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, tiles_for
+from atom_plugin.quantised import combine
 
 
 class TritonRouter:
@@ -42,42 +46,39 @@ class TritonExperts:
     def __init__(self, weights: ExpertWeights, gpu: Gpu) -> None:
         gate, up, down = weights.gate, weights.up, weights.down
 
-        def alternating(gate: Tensor, up: Tensor) -> Tensor:
-            return torch.stack([gate, up], dim=2).flatten(1, 2).to(gpu.device)
+        def alternating(parts: Sequence[Tensor]) -> Tensor:
+            return torch.stack(list(parts), dim=2).flatten(1, 2).to(gpu.device)
 
         biases = None
         if gate.bias is not None or up.bias is not None:
-            zeros = gate.weight.new_zeros(gate.weight.shape[:2])
-            biases = alternating(*(zeros if p.bias is None else p.bias for p in (gate, up)))
-        self._gate_up = alternating(gate.weight, up.weight), biases
+            biases = alternating(biases_of(gate, up))
+        self._gate_up = Matrix(combine([gate.weight, up.weight], alternating), gpu), biases
         biases = None if down.bias is None else down.bias.to(gpu.device).contiguous()
-        self._down = down.weight.to(gpu.device).contiguous(), biases
+        self._down = Matrix(down.weight, gpu), biases
         self._gating, self._tile = weights.gating, tiles_for(gpu.arch).experts
         self._experts = torch.arange(len(down.weight) + 1, dtype=torch.int32, device=gpu.device)
 
     def __call__(self, out: Tensor, x: Tensor, choice: Choice) -> None:
-        (tokens, slots), (count, hidden, inner) = choice.ids.shape, self._down[0].shape
+        (tokens, slots), (count, hidden, inner) = choice.ids.shape, self._down[0].weight.shape
         if not tokens:
             return
-        ids, pairs = choice.ids.flatten().sort()
+        chosen, gating = choice.ids.contiguous().flatten(), self._gating
+        ids, pairs = chosen.sort()
         starts = torch.searchsorted(ids, self._experts, out_int32=True)
-        tile, gating = self._tile, self._gating
-        rows = SMALLEST_DOT if len(pairs) <= SMALLEST_DOT * count else tile.rows
 
         def project(
-            out: Tensor, x: Tensor, matrices: Tensor, biases: Tensor | None, weights: Tensor | None
+            out: Tensor, x: Tensor, matrix: Matrix, biases: Tensor | None, weights: Tensor | None
         ) -> None:
-            _, outputs, inputs = matrices.shape
-            kernels.project_pairs[len(pairs) // rows + count, cdiv(outputs, tile.columns)](
-                *(out, x, matrices, biases, weights, pairs, starts, x.stride(0)),
+            x, tile = matrix.rounded(x, chosen), matrix.tile(self._tile)
+            rows = SMALLEST_DOT if len(pairs) <= SMALLEST_DOT * count else tile.rows
+            kernels.project_pairs[len(pairs) // rows + count, cdiv(matrix.outputs, tile.columns)](
+                *(out, x, biases, weights, pairs, starts, x.stride(0)),
                 *map(float, (gating.slope, gating.limit, gating.offset)),
+                **matrix.arguments,
                 EXPERTS=count,
-                SLOTS=slots,
-                INPUTS=inputs,
-                OUTPUTS=outputs,
+                SLOTS=len(pairs) // len(x),
                 ROWS=rows,
                 COLUMNS=tile.columns,
-                DEPTH=128 // x.element_size(),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
@@ -88,3 +89,9 @@ class TritonExperts:
         project(gated, x, *self._gate_up, None)
         project(results, gated, *self._down, choice.weights.contiguous())
         torch.sum(results, dim=1, out=out)
+
+
+def biases_of(*parts: Projection) -> list[Tensor]:
+    """With zeros for a part that has none. One of them must have."""
+    some = next(part.bias for part in parts if part.bias is not None)
+    return [torch.zeros_like(some) if part.bias is None else part.bias for part in parts]

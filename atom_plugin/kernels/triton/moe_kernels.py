@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from atom_plugin.kernels.triton.code_kernels import multiply
+
 _LOWEST = tl.constexpr(-3e38)
 
 
@@ -53,6 +55,8 @@ def route(
             within = group == each
             first = expert == _first_best(key, within, expert)
             second = tl.max(tl.where(within & ~first, key, _LOWEST), 0)
+            if sigmoid_bias is None:
+                second = 0.0
             merit = tl.where(within, tl.sum(tl.where(first, key, 0.0), 0) + second, merit)
         passed_over = allowed
         for _ in range(GROUPS_KEPT):
@@ -78,7 +82,6 @@ def route(
 def project_pairs(
     out,
     x,
-    matrices,
     biases,
     pair_weights,
     pairs,
@@ -87,18 +90,22 @@ def project_pairs(
     slope,
     limit,
     offset,
+    matrix,
+    scales,
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
     """Either half of the experts. `pairs` is sorted by expert, and expert e's begin at starts[e].
 
-    Without `pair_weights`, x has a row for each token, and a matrix's outputs alternate between
-    gate and up. With them, x has a row for each pair, and the result is weighted.
+    Without `pair_weights`, a matrix's outputs alternate between gate and up. With them, the result
+    is weighted. SLOTS pairs share each row of x.
 
     Expert e owns the tiles from `starts[e] // ROWS + e` on, so the grid depends on no choice.
     """
@@ -115,20 +122,11 @@ def project_pairs(
         # Past an end, the last row or column is read again: masked loads cost registers.
         pair = tl.load(pairs + tl.minimum(place, end - 1))[:, None]
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        read = (expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1))[None, :]
-        source = x + (pair // SLOTS if pair_weights is None else pair) * x_stride
-        total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-        for depth in range(0, INPUTS, DEPTH):
-            feature = depth + tl.arange(0, DEPTH)
-            across, down = feature[None, :], feature[:, None]
-            if INPUTS % DEPTH == 0:
-                a, b = tl.load(source + across), tl.load(matrices + read * INPUTS + down)
-            else:
-                a = tl.load(source + across, across < INPUTS, other=0.0)
-                b = tl.load(matrices + read * INPUTS + down, down < INPUTS, other=0.0)
-            total = tl.dot(a, b, total, input_precision="ieee")
+        read = expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
+        source = x + pair // SLOTS * x_stride
+        total = multiply(source, matrix, scales, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH)
         if biases is not None:
-            total += tl.load(biases + read).to(tl.float32)
+            total += tl.load(biases + read).to(tl.float32)[None, :]
         live = (place < end)[:, None]
         if pair_weights is None:
             gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))

@@ -42,6 +42,12 @@ class DevicePlan:
         self.positions.masked_fill_(self.slots < 0, 0)  # AITER rotates the padding too
         self.sequences, self.max_query_len = sequences, batch.max_query_len
 
+    @property
+    def layout(self) -> tuple[tuple, int]:
+        """What a kernel needs to find a token's sequence."""
+        table = self.block_table
+        return (self.query_start, self.seq_lens, table, table.stride(0)), self.sequences
+
     @staticmethod
     def of(plan: interface.Plan) -> "DevicePlan":
         """The plan that an op was handed, about to be read by a kernel."""

@@ -29,6 +29,8 @@ class Tiles:
     decode: Tile
     head: Tile
     experts: Tile
+    quantised: Tile = Tile(32, 64, 4)  # it holds a second set of sums, and the decoded weights
+    latent: Tile = Tile(16, 16, 4)  # rows are heads, each with 512 sums
 
 
 _TILES = {
@@ -44,3 +46,8 @@ _TILES = {
 def tiles_for(arch: str) -> Tiles:
     """An architecture that is not listed gets the smallest."""
     return _TILES.get(arch, _TILES["gfx1201"])
+
+
+def dot_size(size: int) -> int:
+    """The power of two that a matrix dimension is padded to."""
+    return max(SMALLEST_DOT, 1 << (size - 1).bit_length())

@@ -1,0 +1,56 @@
+"""SGLang's KV memory, mapped lazily and seen through our views."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from torch import Tensor
+
+from atom_plugin.contract import AttentionSpec, KVCache
+from atom_plugin.hosts.kv_memory import LazyZeros
+from atom_plugin.hosts.sglang import seams
+from atom_plugin.hosts.sglang.model import AtomModel
+
+
+class LazyPool:
+    def _create_buffers(self) -> None:
+        with LazyZeros():
+            super()._create_buffers()  # type: ignore[misc]
+
+
+class AtomKVPool(LazyPool, MHATokenToKVPool):
+    pass
+
+
+class AtomLatentPool(LazyPool, MLATokenToKVPool):
+    pass
+
+
+def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
+    """An indexer comes after the pool's layers. Its keys lie beside the pool, in the same slots."""
+
+    def paged(buffer: Tensor) -> Tensor:
+        buffer = buffer.view(spec.cache_dtype)
+        if buffer.ndim == 4:  # SGLang's head-major layout
+            return buffer
+        return buffer.unflatten(0, (-1, pool.page_size)).transpose(1, 2)
+
+    if spec.latent is None:
+        return KVCache(*map(paged, pool.get_kv_buffer(layer)))
+    if layer < pool.layer_num:
+        return KVCache.within(paged(pool.get_key_buffer(layer)), spec)
+    like = pool.get_key_buffer(0)
+    with LazyZeros():
+        keys = torch.zeros(len(like), 1, spec.head_dim, dtype=spec.cache_dtype, device=like.device)
+    return KVCache.within(paged(keys), spec)
+
+
+def install() -> None:
+    seams.wrap(seams.TOKEN_BYTES, _token_bytes)
+
+
+def _token_bytes(stock: Callable[..., int], sizer: Any, kvc: Any, *args: Any, **kwargs: Any) -> int:
+    if isinstance(kvc.model, AtomModel):
+        return sum(layer.spec.bytes_per_token for layer in kvc.model.decoder.attention_layers)
+    return stock(sizer, kvc, *args, **kwargs)

@@ -1,0 +1,67 @@
+"""Quantised products in the hardware's own formats, which need weights and inputs in the same."""
+
+import torch
+from torch import Tensor
+
+from atom_plugin.kernels.aiter import calls
+from atom_plugin.kernels.gpu import Gpu
+from atom_plugin.kernels.interface import Projection, Unsupported
+from atom_plugin.kernels.triton.matrix import round_rows
+from atom_plugin.quantised import Element, Quantised, Rounding
+
+BLOCK = 128
+
+
+def in_hardware_format(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
+    """Its codes and scales, on the GPU."""
+    rounding = weight.rounding
+    if not rounding or (rounding.element, rounding.group) != (weight.element, weight.group):
+        raise Unsupported("its products take inputs that are quantised as the weights are")
+    if weight.group not in ((32,) if weight.element is Element.FP4 else (None, BLOCK)):
+        raise Unsupported(f"it has no products in groups of {weight.group}")
+    if weight.element is Element.FP4 and gpu.arch != "gfx950":
+        raise Unsupported(f"{gpu.arch} has no MXFP4 in hardware")
+    codes, scales = (each.to(gpu.device).contiguous() for each in (weight.codes, weight.scales))
+    if weight.element is not Element.FP8:
+        return codes.view(torch.int8 if weight.element is Element.INT8 else torch.uint8), scales
+    if gpu.arch != "gfx942":
+        return codes.view(torch.float8_e4m3fn), scales
+    # In its e4m3fnuz the same bits mean half as much, -0 is NaN, and NaN is a number.
+    broken = (codes & 0x7F) == 0x7F
+    codes = codes.masked_fill(codes == 0x80, 0).masked_fill_(broken, 0x80)
+    return codes.view(torch.float8_e4m3fnuz), scales * 2
+
+
+def on_fp4_grid(x: Tensor) -> Tensor:
+    """Some AITER releases round ties away from zero, unlike the format. This leaves them none."""
+    rounded = x.new_empty(x.shape)
+    round_rows(rounded, x, Rounding(Element.FP4, 32), None)
+    return rounded
+
+
+class QuantisedGemm:
+    def __init__(self, projection: Projection, weight: Quantised, gpu: Gpu) -> None:
+        self._codes, self._scales = in_hardware_format(weight, gpu)
+        self._rounding, self._is_fp4 = weight.rounding, weight.element is Element.FP4
+        if weight.group and (weight.input_scales is not None or weight.shape[1] % weight.group):
+            raise Unsupported("its grouped products take whole groups, with dynamic scales")
+        static = weight.input_scale
+        self._static = None if static is None else static.to(gpu.device)
+        self._bias = None if projection.bias is None else projection.bias.to(gpu.device)
+        if self._is_fp4:
+            self._gemm, self._to_fp4 = calls.MXFP4_GEMM.find(), calls.MXFP4_ROUNDING.find()
+        else:
+            self._gemm = (calls.BLOCK_GEMM if weight.group else calls.CHANNEL_GEMM).find()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._is_fp4:
+            codes, scales = self._to_fp4(x=on_fp4_grid(x))
+            named = {"x_scales": scales, "w_scales": self._scales}
+        else:
+            codes = x.new_empty(x.shape, dtype=self._codes.dtype)
+            scales = self._scales.new_empty((len(x), self._scales.shape[1]))
+            assert self._rounding
+            round_rows(codes, x, self._rounding, self._static, out_scales=scales)
+            named = {"x_scale": scales, "w_scale": self._scales}
+        out = self._gemm(x=codes, w=self._codes, dtype=x.dtype, **named)
+        return out if self._bias is None else out.add_(self._bias)

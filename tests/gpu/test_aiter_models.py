@@ -1,0 +1,98 @@
+"""What the large models need of AITER: latent attention, and products in the hardware's formats."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from atom_plugin.contract import AttentionSpec
+from atom_plugin.kernels import cases, paged_cases
+from atom_plugin.kernels.aiter import calls
+from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.aiter.quantised import in_hardware_format
+from atom_plugin.kernels.interface import ExpertWeights, Projection, Unsupported
+from atom_plugin.quantised import Element, Quantised, Rounding
+from tests.gpu.test_aiter import INSTINCT, each_paging
+from tests.kernels.test_ops import REFERENCE, check
+
+pytestmark = pytest.mark.usefixtures("called")
+MI300, MI350 = INSTINCT, dataclasses.replace(INSTINCT, arch="gfx950")
+BF16 = torch.bfloat16
+
+
+@each_paging
+def test_sparse_latent_attention(called, paging):
+    spec = AttentionSpec(16, 1, 48, 0.15, BF16, latent=32, top=20)
+    step = [(0, 3), (70, 1), (5, 0), (18, 4)]
+    check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, paging, padding=1)
+    assert called == {calls.SPARSE_LATENT: 1}
+
+
+@pytest.mark.parametrize("step, by_assembly", [([(0, 1), (40, 1)], 1), ([(9, 2)], 0)])
+def test_dense_latent_attention_by_round_trip(called, step, by_assembly):
+    spec = AttentionSpec(16, 1, 576, 0.05, BF16, latent=512)
+    check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, padding=1)
+    assert called[calls.LATENT_DECODE] == by_assembly
+
+
+def test_an_fp8_cache_only_where_the_hardware_has_ocps(called):
+    spec = AttentionSpec(2, 1, 32, 0.2, BF16, fp8=True, cache_scales=(0.7, 0.05))
+    check(paged_cases.attention, AiterBackend(MI350), BF16, spec, [(0, 3), (70, 1)])
+    assert called == {calls.UNIFIED_ATTENTION: 1}
+    with pytest.raises(Unsupported, match="gfx942's own FP8"):
+        AiterBackend(MI300).attention(spec)
+
+
+@pytest.mark.parametrize(
+    "gpu, coding, call",
+    [
+        (MI300, "FP8 static", calls.CHANNEL_GEMM),
+        (MI350, "FP8 per token", calls.CHANNEL_GEMM),
+        (MI300, "INT8 per token", calls.CHANNEL_GEMM),
+        (MI300, "FP8 blocks", calls.BLOCK_GEMM),
+        (MI350, "FP8 powers of two", calls.BLOCK_GEMM),
+        (MI350, "MXFP4", calls.MXFP4_GEMM),
+    ],
+    ids=lambda each: getattr(each, "arch", None),
+)
+def test_a_quantised_product(called, gpu, coding, call):
+    check(
+        cases.linear, AiterBackend(gpu), BF16, BF16, 5, 512, 48, True, coding=cases.CODINGS[coding]
+    )
+    assert called[call] == 1
+
+
+@pytest.mark.parametrize(
+    "coding, reason", [("MXFP4", "no MXFP4 in hardware"), ("INT8 weights", "quantised as the")]
+)
+def test_what_the_hardware_lacks_is_left_to_triton(coding, reason):
+    with pytest.raises(Unsupported, match=reason):
+        cases.linear(AiterBackend(MI300), BF16, 5, 256, 48, coding=cases.CODINGS[coding])
+
+
+def test_every_fp8_code_keeps_its_value_on_gfx942():
+    codes = torch.arange(256, dtype=torch.uint8)[None]
+    weight = Quantised(Element.FP8, codes, torch.ones(1, 1), None, BF16, Rounding(Element.FP8))
+    native, scale = in_hardware_format(weight, MI300)
+    assert native.dtype == torch.float8_e4m3fnuz
+    torch.testing.assert_close(
+        native.float() * scale, weight.dense(), atol=0, rtol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    "gpu, name", [(MI300, "FP8 per token"), (MI300, "FP8 blocks"), (MI350, "MXFP4")], ids=str
+)
+def test_quantised_experts_by_round_trip(called, gpu, name):
+    make = cases.Inputs(REFERENCE, BF16)
+    parts = [make.projection(256, 256, False, 2, coding=cases.CODINGS[name]).weight for _ in "gud"]
+    if name == "FP8 blocks":
+        for part in parts:
+            part.scales.copy_(part.scales[:, ::128].repeat_interleave(128, dim=1))
+    x, ids = make.normal(5, 256), torch.tensor([[0, 1]] * 5, dtype=torch.int32)
+    found, wanted = torch.zeros(2, 5, 256, dtype=BF16)
+    for backend, out in ((AiterBackend(gpu), found), (REFERENCE, wanted)):
+        backend.experts(ExpertWeights(*map(Projection, parts)))(
+            out, x, cases.Choice(x, ids, ids + 0.5)
+        )
+    assert called[calls.FUSED_EXPERTS] == 1 and torch.equal(found, wanted)

@@ -1,0 +1,110 @@
+"""A quantised checkpoint that is damaged, or in a format that is not ours, is refused by name."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from atom_plugin.errors import AtomError
+from atom_plugin.kernels.cpu.backend import CpuBackend
+from atom_plugin.weights.formats import ForeignFormat, read_format
+from ci.evaluation.runner import Runner
+from tests.models.test_checkpoint import UP, refused, rewrite
+from tests.models.test_families import ThreadRanks
+from tests.quantised import with_compressed_tensors
+
+MODULE = UP.removesuffix(".weight")
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return with_compressed_tensors.write(tmp_path_factory.mktemp("fp8"), "llama", "FP8")
+
+
+@pytest.fixture
+def folder(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "copy")
+
+
+def change_config(folder, **changes):
+    fields = json.loads((folder / "config.json").read_text())
+    fields["quantization_config"] |= changes
+    (folder / "config.json").write_text(json.dumps(fields))
+
+
+@pytest.mark.parametrize(
+    "changes, cause",
+    [
+        ({f"{UP}_scale": None}, f"lacks {UP}_scale"),
+        ({f"{MODULE}.input_scale": None}, f"lacks the tensor {MODULE}.input_scale"),
+        ({f"{UP}_scale": torch.ones(3)}, rf"{UP}_scale has shape \[3\]"),
+        ({f"{UP}_scale": torch.ones(1, dtype=torch.int8)}, f"{UP}_scale is I8"),
+        ({f"{UP}_scale": torch.zeros(1) / 0}, f"{UP}_scale holds a scale that"),
+        ({f"{MODULE}.input_scale": torch.zeros(1)}, "input_scale holds a scale that"),
+        ({UP: torch.zeros(256, 128).to(torch.float8_e5m2)}, f"{UP} is F8_E5M2"),
+        ({UP: torch.zeros(256, 128)}, "quantised alike"),
+        ({f"{UP}_zero_point": torch.ones(1)}, f"does not explain: {UP}_zero_point"),
+    ],
+)
+def test_a_wrong_tensor(folder, changes, cause):
+    rewrite(folder, changes)
+    refused(folder, cause)
+
+
+def test_an_excluded_layer_that_is_quantised(folder):
+    change_config(folder, ignore=[MODULE])
+    refused(folder, f"{UP} is F8_E4M3, but the config implies a float")
+
+
+def test_ranks_that_would_split_a_group(tmp_path):
+    with_compressed_tensors.write(tmp_path, "llama", "FP8_BLOCK")
+    with pytest.raises(AtomError, match="o_proj is quantised in groups of 128"):
+        Runner(tmp_path, CpuBackend(), torch.float32, ranks=ThreadRanks(0, "abcd", None))
+
+
+def compressed(**weights):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel", **weights}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"0": group},
+    }
+
+
+def quark(**weight):
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight}}
+
+
+@pytest.mark.parametrize(
+    "fields, name",
+    [
+        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [16, 16]}, "groups of 16"),
+        (compressed(num_bits=4), "pack-quantized with num_bits=4"),
+        (compressed(symmetric=False), "symmetric=False"),
+        (compressed(actorder="group"), "actorder"),
+        (quark(dtype="int4"), "int4"),
+        (quark(dtype="fp4", group_size=16), "group_size=16"),
+    ],
+)
+def test_a_format_that_is_not_ours(fields, name):
+    with pytest.raises(ForeignFormat, match=name):
+        read_format(fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "fp8",
+        {"quant_method": "quark"},
+        {"quant_method": "fp8", "ignored_layers": "lm_head"},
+        compressed() | {"ignore": ["re:("]},
+    ],
+)
+def test_a_malformed_config(fields):
+    with pytest.raises(AtomError, match="quantization_config is malformed"):
+        read_format(fields)

@@ -1,0 +1,99 @@
+"""Checkpoints that AMD Quark writes. It runs in an environment of its own, which ci/env makes.
+
+Usage: python -m tests.quantised.with_quark FOLDER
+"""
+
+import functools
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from filelock import FileLock
+from safetensors.torch import save_file
+
+from tests.quantised.models import PROMPTS, record, unquantised
+
+ROOT = Path(__file__).parents[2]
+_UNCOMMON = ["lm_head", "*weights_proj"]
+# Family, scheme, and what it excludes, where that is not Quark's default for the family.
+CHECKPOINTS = {
+    "glm-mxfp4": ("glm_moe_dsa", "mxfp4", None),
+    "glm-mxfp4-attention": ("glm_moe_dsa", "mxfp4", [*_UNCOMMON, "*shared_experts*"]),
+    "llama-mxfp4-weights": ("llama", "mxfp4_weight_only", None),
+    "llama-fp8": ("llama", "fp8", None),
+    "deepseek-fp8-channels": ("deepseek_v3", "ptpc_fp8", _UNCOMMON),
+}
+BLOCKS = "deepseek-fp8-blocks"
+
+
+@functools.cache
+def written():
+    """The folder that holds them all, shared by both hosts' tests until their recipe changes."""
+    recipe = (
+        Path(__file__),
+        Path(__file__).with_name("models.py"),
+        ROOT / "tests/models/families.py",
+    )
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in recipe)).hexdigest()[:16]
+    folder = Path(tempfile.gettempdir(), f"atom-quark-{os.getuid()}-{digest}")
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "codes.record").exists():
+            env = Path(subprocess.check_output([ROOT / "ci/env", "quark"], text=True).strip())
+            path = {"PATH": f"{env}/bin:{os.environ['PATH']}"}  # it builds an extension with ninja
+            command = [env / "bin/python", "-m", __name__, folder]
+            subprocess.run(command, check=True, cwd=ROOT, env=os.environ | path)
+    return folder
+
+
+def write(folder, family, scheme, excluded):
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+
+    model = unquantised(folder, family)
+    options = {"kv_cache_scheme": "fp8"} if scheme == "fp8" else {}
+    config = LLMTemplate.get(family).get_config(scheme, exclude_layers=excluded, **options)
+    quantiser = ModelQuantizer(config)
+    calibration = torch.utils.data.DataLoader(torch.tensor(PROMPTS[:2]))
+    model = quantiser.freeze(quantiser.quantize_model(model, calibration if options else None))
+    for name, module in model.named_modules():
+        if hasattr(module, "fake_quantize_func"):  # Its default for MXFP4 needs a GPU.
+            module.fake_quantize_func, module.fake_quantize_func_kwargs = module.fake_quantize, {}
+        if name.endswith("_output_quantizer"):  # The oracle's KV cache stays unquantised.
+            module.forward = lambda x: x
+    record(folder, model)
+    export_safetensors(model, folder)
+
+
+def write_blocks(folder):
+    """Quark makes no blocks itself. It passes on those of another library, in its own words."""
+    from quark.torch.export.prequantized_config_converter import FP8LinearConfigConverter
+
+    from tests.quantised import with_compressed_tensors
+
+    with_compressed_tensors.write(folder, "deepseek_v3", "FP8_BLOCK")
+    layer = SimpleNamespace(weight=torch.zeros(1).to(torch.float8_e4m3fn), block_size=[128, 128])
+    method = {"quant_method": "quark", "exclude": _UNCOMMON}
+    method["global_quant_config"] = FP8LinearConfigConverter().convert(layer).to_dict()
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": method}))
+
+
+def write_codes(path):
+    """What Quark makes of every byte of MXFP4."""
+    from quark.torch.utils.pack import create_pack_method
+
+    codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
+    values = create_pack_method("per_group", "fp4").unpack(codes, False)
+    save_file({"codes": codes, "values": values.float()}, path)
+
+
+if __name__ == "__main__":
+    for name, recipe in CHECKPOINTS.items():
+        write(Path(sys.argv[1], name), *recipe)
+    write_blocks(Path(sys.argv[1], BLOCKS))
+    write_codes(Path(sys.argv[1], "codes.record"))
