@@ -48,6 +48,18 @@ entries:
     tasks:
       decode: *exact-decode
 
+  - name: smollm2-360m-int8
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    quantization: atom_int8
+    hardware: {amd_gpus: 0, memory_gib: 8}
+    jobs: {atom: {}, vllm: {}, sglang: {}}
+    tasks:
+      lambada:
+        rows: 150
+        thresholds:
+          acc: {max_drop: 0.03, source: transformers}
+          perplexity: {max_ratio: 1.03, source: transformers}
+
   - name: granite-moe
     model: ibm-granite/granite-3.1-1b-a400m-instruct
     hardware: {amd_gpus: 0, memory_gib: 16}

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from atom_plugin.kernels import selection
+from atom_plugin.models.config import read_fields
 from ci.evaluation.catalogue import Entry
 from ci.evaluation.runner import Runner, Tokens
 from tests.e2e.server import Server
@@ -40,14 +41,15 @@ class Subject(Protocol):
 @contextlib.contextmanager
 def start(job: str, entry: Entry, host_bin: Path | None = None) -> Iterator[Subject]:
     """Without `host_bin`, the host gets an environment of its own."""
-    dtype = entry.get("dtype", "bfloat16")
+    dtype, method = entry.get("dtype", "bfloat16"), entry.get("quantization")
     if job == "atom":
-        yield InProcess(entry["model"], getattr(torch, dtype))
+        yield InProcess(entry["model"], getattr(torch, dtype), method)
         return
     if host_bin is None:
         make = [Path(__file__).parents[1] / "env", _HOSTS[job]]
         host_bin = Path(subprocess.check_output(make, text=True).strip(), "bin")
     args, env = shlex.split(entry["jobs"][job].get("args", "")), entry["jobs"][job].get("env", {})
+    args += ["--quantization", method] if method else []
     if not entry["hardware"]["amd_gpus"]:
         env = {"ATOM_BACKEND": "cpu", **env}
     with Server(
@@ -90,10 +92,15 @@ class Served:
 
 
 class InProcess(TemplateLM):
-    def __init__(self, model: str, dtype: torch.dtype) -> None:
+    def __init__(self, model: str, dtype: torch.dtype, method: str | None = None) -> None:
         super().__init__()
         self.lm, self.tokenizer = self, AutoTokenizer.from_pretrained(model)
-        self._runner = Runner(model, selection.backend(), dtype, CONTEXT, CLIENTS)
+        fields = (
+            read_fields(model) | {"quantization_config": {"quant_method": method}}
+            if method
+            else None
+        )
+        self._runner = Runner(model, selection.backend(), dtype, CONTEXT, CLIENTS, fields=fields)
 
     def decode(self, prompts: Sequence[Tokens], count: int) -> list[tuple[Tokens, list[float]]]:
         greedy = self._runner.greedy

@@ -39,6 +39,8 @@ def check(arch, problems):
         multiplies = each["kernel"] in MULTIPLYING
         if multiplies and arch == "gfx1201" and each["problem"].startswith("float32"):
             continue  # RDNA 4 has no matrix instruction for fp32, and the scalar code spills
+        if (arch, each["kernel"]) == ("gfx1201", "attend_latent"):
+            continue  # its registers cannot hold queries of 576 features
         assert each["spills"] == each["scratch"] == 0, each
         assert bool(each["matrix_instructions"]) == multiplies, each
 

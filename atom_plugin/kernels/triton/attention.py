@@ -17,6 +17,7 @@ from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
 _LARGEST_HEAD = 256
 PROGRAMS_PER_UNIT = 4  # decoding splits the keys until each compute unit has this many
 _MOST_SPLITS = 64
+_MERGED_COLUMNS = 128
 _FEWEST_KEYS_PER_SPLIT = 128
 
 
@@ -80,11 +81,12 @@ class CacheWriter:
     def _merge(self, out: Tensor, partials: dict, step: DevicePlan, splits: int) -> None:
         """For the sequences that have one query token."""
         if splits > 1:
-            kernels.merge[step.sequences, self._spec.heads](
+            columns = min(_MERGED_COLUMNS, dot_size(self._spec.value_dim))
+            kernels.merge[step.sequences, self._spec.heads, cdiv(self._spec.value_dim, columns)](
                 *(out, *partials.values(), step.query_start, splits, out.stride(0)),
                 HEAD_DIM=self._spec.value_dim,
                 MOST_SPLITS=_MOST_SPLITS,
-                COLUMNS=dot_size(self._spec.value_dim),
+                COLUMNS=columns,
             )
 
 
@@ -101,6 +103,7 @@ class TritonAttention(CacheWriter):
         self._sinks = None if sinks is None else sinks.to(gpu.device) * math.log2(math.e)
         self._group = spec.heads // spec.kv_heads
         tiles, wider = tiles_for(gpu.arch), max(128, self._columns) * spec.dtype.itemsize // 256
+        wider *= 1 + spec.fp8  # decoding it takes registers
         self._prefill, self._decode = tiles.prefill.narrowed(wider), tiles.decode.narrowed(wider)
 
     def run(

@@ -416,7 +416,9 @@ def merge(
     sequence, head = tl.program_id(0), tl.program_id(1)
     token = tl.load(query_start + sequence).to(tl.int64)
     if tl.load(query_start + sequence + 1) - token == 1:
-        split, feature = tl.arange(0, MOST_SPLITS), tl.arange(0, COLUMNS)
+        split, feature = tl.arange(0, MOST_SPLITS), tl.program_id(2) * COLUMNS + tl.arange(
+            0, COLUMNS
+        )
         part = (sequence * tl.num_programs(1) + head) * splits + split
         log_mass = tl.load(log_masses + part, split < splits, other=_LOWEST)
         weight = tl.exp2(log_mass - tl.max(log_mass, 0))

@@ -1,6 +1,7 @@
 """Tile sizes for each architecture.
 
-They compile without register spills (but for fp32 on gfx1201), and have not been timed on a GPU.
+They compile without register spills (but for fp32 and latent attention on gfx1201), and have not
+been timed on a GPU.
 """
 
 from dataclasses import dataclass, replace

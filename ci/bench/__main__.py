@@ -1,0 +1,59 @@
+"""Measures the machine, us and our peers, prints the figures and draws the plot."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from ci.bench import perplexity, plot, roofline, scaling, serving, sparse
+from ci.bench.contenders import CORES, CPU, US, contenders, int8_contenders
+from ci.bench.workloads import FIRST_TOKEN, LONG, ONE, SIXTEEN
+from tests.e2e.server import SMOLLM
+
+GRANITE, LARGER = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Its name in the plot, its model, who takes part, and in what.
+COMPARISONS = {
+    "dense": ("SmolLM2-135M", SMOLLM, contenders, (ONE, SIXTEEN, FIRST_TOKEN, LONG)),
+    "moe": ("Granite MoE", GRANITE, contenders, (ONE, SIXTEEN)),
+    "int8": ("SmolLM2-360M, INT8", LARGER, int8_contenders, (ONE, SIXTEEN)),
+}
+ALONE = {
+    "roofline": roofline.main,
+    "perplexity": lambda: perplexity.main(LARGER),
+    "scaling": scaling.main,
+    "sparse": sparse.main,
+}
+
+
+def main():
+    parts = [*COMPARISONS, *ALONE]
+    parser = argparse.ArgumentParser(prog="ci/benchmark", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default: {' '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--skip", type=re.compile, metavar="REGEX", help="of 'PART server name'")
+    parser.add_argument("--plot", type=Path, default=Path("docs/performance.svg"), metavar="FILE")
+    args, results = parser.parse_args(), {}
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no part {', '.join(unknown)}. There are: {', '.join(parts)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    cpu = re.search(r"model name\s*: (.*)", CPU)
+    print(machine := f"{cpu[1] if cpu else 'unknown CPU'}, {len(CORES)} cores")
+    for part in args.parts or parts:
+        print(f"\n## {part}\n")
+        if part in ALONE:
+            ALONE[part]()
+            continue
+        name, model, entrants, workloads = COMPARISONS[part]
+        chosen = [
+            e for e in entrants(model) if not (args.skip and args.skip.search(f"{part} {e.name}"))
+        ]
+        best = serving.report(
+            chosen, workloads, serving.measure(chosen, model, workloads, args.rounds)
+        )
+        if US in best:
+            results[name] = best
+    if len(results) == len(COMPARISONS):  # or it would replace a whole plot with a part
+        plot.draw(results, machine, args.plot)
+
+
+main()

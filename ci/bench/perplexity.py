@@ -1,0 +1,49 @@
+"""INT8 at load against llama.cpp's Q8_0: perplexity on the same tokens of Python's manual."""
+
+import math
+import pydoc_data.topics
+import re
+import subprocess
+import tempfile
+
+import torch
+from transformers import AutoTokenizer
+
+from atom_plugin.kernels.cpu.backend import CpuBackend
+from atom_plugin.models.config import read_fields
+from ci.bench.contenders import ENVS, gguf
+from ci.evaluation.runner import Runner
+
+CHUNKS, LENGTH = 12, 512
+
+
+def ours(model, tokens, method):
+    """As llama-perplexity does, it scores the second half of each chunk."""
+    fields = read_fields(model) | {"quantization_config": method}
+    runner, losses = Runner(model, CpuBackend(), torch.bfloat16, LENGTH, 1, fields=fields), []
+    for chunk in torch.tensor(tokens[: CHUNKS * LENGTH]).split(LENGTH):
+        runner.reset()
+        (hidden,) = runner.hidden([chunk.tolist()])
+        logits = runner.model.logits(hidden[LENGTH // 2 : -1])
+        losses.append(float(torch.nn.functional.cross_entropy(logits, chunk[LENGTH // 2 + 1 :])))
+    return math.exp(sum(losses) / CHUNKS)
+
+
+def llama_cpp(model, text, dtype):
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(text), file.flush()
+        command = [ENVS / "llama.cpp/build/bin/llama-perplexity", "--model", gguf(model, dtype)]
+        command += ["--file", file.name, "--no-escape", "--ctx-size", LENGTH, "--chunks", CHUNKS]
+        run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr)[1])
+
+
+def main(model):
+    # Only words, which both tokenizers are sure to cut alike.
+    text = " ".join(re.findall(r"[A-Za-z]+[.,]?", " ".join(pydoc_data.topics.topics.values())))[
+        :60_000
+    ]
+    tokens = AutoTokenizer.from_pretrained(model).encode(text)
+    int8, bf16 = (ours(model, tokens, method) for method in ({"quant_method": "atom_int8"}, None))
+    print(f"Perplexity: ours {int8:.3f} in INT8 and {bf16:.3f} in bf16;", end=" ")
+    print(f"llama.cpp {llama_cpp(model, text, 'q8_0'):.3f} in Q8_0.")
