@@ -14,7 +14,7 @@ from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.settings import ISAS
 
 SOURCES = Path(atom_plugin.kernels.cpu.__file__).with_name("csrc")
-# Set by the sanitizer test, which runs the others again on its own build.
+# Set by the tests that run the others again on a build of their own.
 LIBRARY = os.environ.get("KERNEL_TEST_LIBRARY")
 
 
@@ -45,7 +45,7 @@ def build(*flags, compiler="gcc", program=None):
 
 def _has(isa):
     try:
-        return bool(CpuBackend(isa))
+        return bool(CpuBackend(isa, LIBRARY))
     except AtomError:
         return False
 

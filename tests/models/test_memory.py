@@ -4,8 +4,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
 
 from tests.e2e.server import SMOLLM
+from tests.models.test_full_size import FP8, MXFP4, published_shapes
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # In a process of its own, which has imported all that a host would have.
@@ -24,13 +28,46 @@ limits, before = Limits(2048, 256, fields["max_position_embeddings"]), resident(
 model = registry.load_model(
     fields["architectures"][0], fields, stored, torch.bfloat16, CpuBackend(), limits, Ranks()
 )
-print((resident(sys.argv[3]) - before) / sum(2 * each.elements for each in stored.values()))
+print((resident(sys.argv[3]) - before) / sum(each.itemsize * each.elements for each in stored.values()))
 """
 
 
 def growth(model, before, after):
     """As a multiple of the weights, between two fields of /proc/self/status."""
     return float(subprocess.check_output([sys.executable, "-c", _LOAD, model, before, after]))
+
+
+def random_fp8(outputs, inputs):
+    codes = torch.randint(0x70, (outputs, inputs), dtype=torch.uint8).view(torch.float8_e4m3fn)
+    return {"": codes, "_scale_inv": torch.ones(outputs // 128, inputs // 128)}
+
+
+def random_mxfp4(outputs, inputs):
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    return {"": codes, "_scale": codes[:, : inputs // 32].clone()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method, make", [(FP8, random_fp8), (MXFP4, random_mxfp4)], ids=["fp8", "mxfp4"]
+)
+def test_quantised_weights_stay_so(tmp_path, method, make):
+    """A GLM-5 of 1.6 billion parameters, nearly all in its experts, as the real one's are."""
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 1024, "num_hidden_layers": 16}
+    sizes |= {"n_routed_experts": 32, "first_k_dense_replace": 0, "vocab_size": 1024}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 128}
+    config = transformers.GlmMoeDsaConfig(**sizes, index_n_heads=2, max_position_embeddings=512)
+    tensors = {}
+    for name, shape in published_shapes(config).items():
+        parts = (
+            make(*shape) if "experts." in name else {"": torch.ones(shape, dtype=torch.bfloat16)}
+        )
+        tensors |= {name + suffix: part for suffix, part in parts.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config.update({"architectures": ["GlmMoeDsaForCausalLM"], "quantization_config": method})
+    config.save_pretrained(tmp_path)
+    print(ratio := growth(tmp_path, "RssAnon", "RssAnon"))
+    assert 0.95 < ratio <= 1.1
 
 
 def test_weights_are_held_once():

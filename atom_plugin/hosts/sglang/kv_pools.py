@@ -34,6 +34,9 @@ def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
         buffer = buffer.view(spec.cache_dtype)
         if buffer.ndim == 4:  # SGLang's head-major layout
             return buffer
+        if buffer.is_cpu:  # Nothing but our kernels reads it, and they go a head at a time.
+            _, heads, width = buffer.shape
+            return buffer.view(heads, -1, pool.page_size, width).transpose(0, 1)
         return buffer.unflatten(0, (-1, pool.page_size)).transpose(1, 2)
 
     if spec.latent is None:

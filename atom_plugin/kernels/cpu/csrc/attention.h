@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     const Attend *call;
     const Group *groups;
-    i64 heads_per_kv, features, partial_bytes;  // the features are a value's, padded
+    i64 count, heads_per_kv, features, partial_bytes;  // the features are a value's, padded
     // When threads share segments: every partial, as [group][segment][row].
     char *shared;
     i64 segments, group_rows, parts;
@@ -86,11 +86,12 @@ INLINE void weigh(float *scores, i64 count, Range seen, float scale, Partial *pa
 
 // The partials of a tile of rows over one segment.
 static void attend_tile(const Attention *job, const Group *group, Range rows, const char *queries,
-                        const Segment *segment, i64 start, i64 count, char *partials) {
+                        const Segment *segment, i64 start, i64 count, char *partials,
+                        Lines *lines) {
     ALIGNED float scores[TILE_ROWS][SEGMENT], weights[TILE_ROWS * SEGMENT];
     const Layer *layer = &job->call->layer;
-    const i64 height = rows.end - rows.first, value_dtype = value_panel_dtype(layer->dtype);
-    score_keys(layer, scores, queries, height, segment, count);
+    const i64 height = rows.end - rows.first, value_dtype = panel_dtype_of(layer->dtype);
+    score_keys(layer, scores, queries, height, segment, count, lines);
 
     i64 position = group->first_position + rows.first / job->heads_per_kv;
     for (i64 r = 0, head = rows.first % job->heads_per_kv; r < height; r++) {
@@ -103,7 +104,8 @@ static void attend_tile(const Attention *job, const Group *group, Range rows, co
 
     Tile pv = {.rows = (char *)weights, .panels = segment->values,
                .panel_bytes = value_panel_bytes(layer), .chunks = count / CHUNK,
-               .sums = partial_at(job, partials, 0)->sums, .sums_step = job->partial_bytes / 4};
+               .sums = partial_at(job, partials, 0)->sums, .sums_step = job->partial_bytes / 4,
+               .lines = lines};
     multiply_panels(value_dtype, height, pv, job->features);
 }
 
@@ -146,15 +148,22 @@ static void locate(const Attention *job, const Group *group, SegmentRows *rows, 
     locate_selected(rows, layer, group->sequence, group->kv_head, segment, (int32_t *)selected, keys.end);
 }
 
+// Where this thread's next task is likely to start.
+typedef struct {
+    const Group *group;  // or NULL
+    i64 segment;
+} Next;
+
 // Walks `segments`. Their partials are merged into `merged`, or else each kept in `apart`.
 static void walk(const Attention *job, const Group *group, Range segments, char *merged,
-                 char *apart) {
+                 char *apart, Next next) {
     ALIGNED char queries[GROUP_ROWS * MAX_HEAD_DIM * 4];
     ALIGNED char partials[TILE_ROWS * (sizeof(Partial) + MAX_HEAD_DIM * 4)];
     Segment segment;
     SegmentRows located[2];
+    LineList list;
     const Layer *layer = &job->call->layer;
-    const i64 key_dtype = key_panel_dtype(layer->dtype), first = group->rows.first;
+    const i64 key_dtype = panel_dtype_of(layer->dtype), first = group->rows.first;
     const i64 query_bytes = staged_query_bytes(layer);
 #define FOR_TILES(tile)                                                              \
     for (Range tile = {first, min(first + TILE_ROWS, group->rows.end)}; tile.first < tile.end; \
@@ -171,14 +180,16 @@ static void walk(const Attention *job, const Group *group, Range segments, char 
         SegmentRows *upcoming = &located[(s + 1) % 2];
         upcoming->count = 0;
         if (s + 1 < segments.end) locate(job, group, upcoming, s + 1);
-        pack_segment(layer, &segment, &located[s % 2], upcoming);
+        else if (next.group) locate(job, next.group, upcoming, next.segment);
+        pack_segment(layer, &segment, &located[s % 2]);
+        Lines lines = list_lines(list, layer, upcoming);
         FOR_TILES(tile) {
             i64 count = round_up(min(visible(job, group, tile).end - s * SEGMENT, SEGMENT), CHUNK);
             if (count <= 0 && merged) continue;
             i64 r = tile.first - first, nth = (s - segments.first) * job->group_rows + r;
             char *to = merged ? partials : (char *)partial_at(job, apart, nth);
             const char *staged = queries + r * query_bytes;
-            attend_tile(job, group, tile, staged, &segment, s * SEGMENT, count, to);
+            attend_tile(job, group, tile, staged, &segment, s * SEGMENT, count, to, &lines);
             for (i64 i = 0; merged && i < tile.end - tile.first; i++)
                 merge(job, partial_at(job, merged, r + i), partial_at(job, partials, i));
         }
@@ -187,25 +198,38 @@ static void walk(const Attention *job, const Group *group, Range segments, char 
 }
 
 // Returns whether every row is finite.
-static bool attend_rows(const Attention *job, const Group *group) {
+static bool attend_rows(const Attention *job, const Group *group, Next next) {
     ALIGNED char merged[GROUP_ROWS * (sizeof(Partial) + MAX_HEAD_DIM * 4)];
     const i64 rows = group->rows.end - group->rows.first;
     for (i64 r = 0; r < rows; r++) memset(partial_at(job, merged, r), 0, job->partial_bytes);
-    walk(job, group, segments_of(visible(job, group, group->rows)), merged, NULL);
+    walk(job, group, segments_of(visible(job, group, group->rows)), merged, NULL, next);
     bool finite = true;
     for (i64 r = 0; r < rows; r++)
         finite &= write_row(job, group, group->rows.first + r, partial_at(job, merged, r));
     return finite;
 }
 
+// A task's segments, of the `parts` that its group is cut into.
+INLINE Range own_segments(const Attention *job, i64 task) {
+    const Group *group = &job->groups[task / job->parts];
+    Range all = segments_of(visible(job, group, group->rows));
+    Range own = part_of(all.end - all.first, job->parts, task % job->parts);
+    return (Range){all.first + own.first, all.first + own.end};
+}
+
+static Next after(const Attention *job, i64 task) {
+    if (++task == job->count * job->parts) return (Next){0};
+    return (Next){&job->groups[task / job->parts], own_segments(job, task).first};
+}
+
 static void attend_group(const void *data, i64 index) {
     const Attention *job = data;
     Group group = job->groups[index];
-    if (attend_rows(job, &group)) return;
+    if (attend_rows(job, &group, after(job, index))) return;
     // A zero weight does not hide an infinite value, so keep each token from its neighbours' keys.
     for (i64 r = group.rows.first, end = group.rows.end; r < end; r = group.rows.end) {
         group.rows = (Range){r, min(round_up(r + 1, job->heads_per_kv), end)};
-        attend_rows(job, &group);
+        attend_rows(job, &group, (Next){0});
     }
 }
 
@@ -217,11 +241,9 @@ INLINE char *shared_partials(const Attention *job, i64 group, i64 nth_segment) {
 static void attend_part(const void *data, i64 task) {
     const Attention *job = data;
     const Group *group = &job->groups[task / job->parts];
-    Range all = segments_of(visible(job, group, group->rows));
-    Range own = part_of(all.end - all.first, job->parts, task % job->parts);
-    if (own.first < own.end)
-        walk(job, group, (Range){all.first + own.first, all.first + own.end}, NULL,
-             shared_partials(job, task / job->parts, own.first));
+    Range own = own_segments(job, task), all = segments_of(visible(job, group, group->rows));
+    char *partials = shared_partials(job, task / job->parts, own.first - all.first);
+    if (own.first < own.end) walk(job, group, own, NULL, partials, after(job, task));
 }
 
 static void merge_parts(const void *data, i64 index) {
@@ -287,6 +309,8 @@ static Error attend(const void *arguments) {
 
     Attention job = {
         .call = call,
+        .count = survey.groups,
+        .parts = 1,
         .heads_per_kv = layer->heads / layer->kv_heads,
         .features = round_up(layer->value_dim, CHUNK),
         .segments = survey.most_segments,

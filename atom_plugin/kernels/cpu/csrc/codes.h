@@ -53,6 +53,10 @@ INLINE vec int16_dot(const bool vnni, vec a, vec b, vec sum) {
         __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
         return sum;
     }
+#elif LANES == 8
+    // Left to itself, gcc does all of a tile's products first, and runs out of registers.
+    __asm__("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(b) : "x"(a), "x"(b));
+    return sum;
 #endif
     (void)vnni;
     return (vec)((mask)sum + pair_products(a, b));

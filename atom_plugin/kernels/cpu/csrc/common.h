@@ -29,7 +29,7 @@ INLINE Range part_of(i64 total, i64 parts, i64 i) {
 }
 
 // Rows are shared out in groups, since one is less work than waking a thread.
-enum { ROWS_PER_TASK = 16 };
+enum { ROWS_PER_TASK = 8 };
 
 INLINE Range row_group(i64 rows, i64 task) {
     return (Range){task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)};

@@ -37,9 +37,19 @@ INLINE halves to_f16(vec v) {
 }
 #endif
 
+// Each word must fit in 16 bits.
+INLINE halves shorten(words w) {
+#if LANES == 8
+    __m256i both = (__m256i)w;
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+#else
+    return __builtin_convertvector(w, halves);
+#endif
+}
+
 INLINE halves to_bf16(vec v) {
     words rounded = (words)v + 0x7fff + ((words)v >> 16 & 1);
-    return __builtin_convertvector((words)choose(v != v, splat(NAN), (vec)rounded) >> 16, halves);
+    return shorten((words)choose(v != v, splat(NAN), (vec)rounded) >> 16);
 }
 
 INLINE halves load_halves(const void *from) {

@@ -98,7 +98,8 @@ INLINE void finish_row_as(const int dtype, const bool gated, const Weights *w, c
 
 static void finish_row(const Linear *call, char *out, const float *sums, Range columns) {
     const Weights *w = &call->weights;
-    if (call->out_dtype != BF16) finish_row_as(call->out_dtype, w->gated, w, out, sums, columns);
+    if (call->out_dtype == F32 && !w->gated) finish_row_as(F32, false, w, out, sums, columns);
+    else if (call->out_dtype != BF16) finish_row_as(call->out_dtype, w->gated, w, out, sums, columns);
     else if (w->gated) finish_row_as(BF16, true, w, out, sums, columns);
     else finish_row_as(BF16, false, w, out, sums, columns);
 }
@@ -134,6 +135,7 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
             // The tiles share the fetching of the next strip, so that memory is never idle.
             tile.upcoming = tile.panels + ceil_div(width, PANEL) * panel_bytes;
             if (tile.read_once) tile.upcoming = tile.panels + STREAM_AHEAD;
+            tile.stream_end = tile.panels + panel_bytes;
             for (i64 t = 0; t < count; t++) {
                 i64 height = tile_rows[t].end - tile_rows[t].first;
                 char *staged = staged_tile(slab, tile_rows[t]);

@@ -11,6 +11,9 @@ const Op *atom_tier(const char *isa) {
 #define HAS __builtin_cpu_supports
     int avx2 = HAS("avx2") && HAS("fma");
     int avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+#ifdef EMULATE_AVX512
+    avx512 = avx2;
+#endif
 #ifdef EMULATE_BF16
     int bf16 = avx512;
 #else

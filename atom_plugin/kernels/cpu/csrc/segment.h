@@ -17,15 +17,14 @@ typedef struct {
     i64 count;  // whole chunks
 } SegmentRows;
 
-INLINE i64 key_panel_dtype(i64 dtype) { return dtype == BF16 ? BF16 : F32; }
-INLINE i64 value_panel_dtype(i64 dtype) { return staged_dtype(dtype); }
+INLINE i64 panel_dtype_of(i64 dtype) { return dtype == BF16 ? BF16 : F32; }
 
 INLINE i64 key_panel_bytes(const Layer *layer) {
-    return round_up(layer->head_dim, CHUNK) * PANEL * size_of(key_panel_dtype(layer->dtype));
+    return round_up(layer->head_dim, CHUNK) * PANEL * size_of(panel_dtype_of(layer->dtype));
 }
 
 INLINE i64 value_panel_bytes(const Layer *layer) {
-    return SEGMENT * PANEL * size_of(value_panel_dtype(layer->dtype));
+    return SEGMENT * PANEL * size_of(panel_dtype_of(layer->dtype));
 }
 
 static const ALIGNED char NO_KEY[MAX_HEAD_DIM * 4];
@@ -66,44 +65,58 @@ static void locate_segment(SegmentRows *rows, const Layer *layer, i64 sequence, 
     for (; i < rows->count; i++) rows->keys[i] = rows->values[i] = NO_KEY;
 }
 
-// While some rows are packed, those this far on are fetched: one line for each that is read, since
-// a CPU drops prefetches that come in a burst.
-enum { ROWS_AHEAD = 16 };
+typedef const char *LineList[SEGMENT * 2 * MAX_HEAD_DIM * 4 / CACHE_LINE];
 
-INLINE void pack_keys(const int dtype, const Layer *layer, char *panels, i64 first,
-                      const char *const *keys, const char *const *ahead) {
+// The next segment's memory, to be fetched while this one is multiplied.
+static Lines list_lines(LineList list, const Layer *layer, const SegmentRows *rows) {
+    const i64 key_bytes = layer->head_dim * size_of(layer->cache_dtype);
+    const bool has_values = layer->values.data != layer->keys.data;
+    const char **end = list;
+    for (i64 i = 0; i < rows->count; i++) {
+        const char *key = rows->keys[i], *value = rows->values[i];
+        for (i64 offset = 0; offset < key_bytes; offset += CACHE_LINE, end += 1 + has_values)
+            end[has_values] = value + offset, end[0] = key + offset;
+    }
+    return (Lines){list, end};
+}
+
+// `whole` says that the features are whole chunks, which spares each load a check.
+INLINE vec features_at(const int dtype, const bool whole, const char *row, i64 f, i64 features) {
+    return whole ? widen(dtype, row + f * size_of(dtype)) : get(dtype, row, f, features);
+}
+
+INLINE void pack_keys(const int dtype, const bool whole, const Layer *layer, char *panels,
+                      i64 first, const char *const *keys) {
+    // Pairs of bf16 are moved as they are.
     const i64 features = layer->head_dim;
-    const i64 per_word = dtype == BF16 ? 2 : 1;
+    const i64 padded = round_up(features, CHUNK) / (dtype == BF16 ? 2 : 1);
     char *to = panels + column_offset(F32, key_panel_bytes(layer), first);
-    for (i64 f = 0; f < round_up(features, CHUNK); f += LANES * per_word) {
+    for (i64 f = 0; f < padded; f += LANES) {
         vec square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) {
-            const char *key = keys[i];
-            square[i] =
-                dtype == BF16 ? get_bytes(key, f * 2, features * 2) : get(dtype, key, f, features);
-        }
+        UNROLL for (int i = 0; i < LANES; i++)
+            square[i] = dtype != BF16 ? features_at(dtype, whole, keys[i], f, features)
+                        : whole       ? load(keys[i] + f * 4)
+                                      : get_bytes(keys[i], f * 4, features * 2);
         transpose(square);
-        UNROLL for (int i = 0; i < LANES; i++, to += PANEL * 4) {
-            store(to, square[i]);
-            __builtin_prefetch(ahead[i] + f * size_of(dtype), 0, 2);
-        }
+        UNROLL for (int i = 0; i < LANES; i++, to += PANEL * 4) store(to, square[i]);
     }
 }
 
-INLINE void pack_values(const int dtype, const Layer *layer, char *panels, i64 first,
-                        const char *const *values, const char *const *ahead) {
-    const i64 features = layer->value_dim;
-    for (i64 f = 0; f < round_up(features, UNIT); f += LANES) {
-        char *to = panels + column_offset(F32, value_panel_bytes(layer), f) +
-                   first / 2 * pair_bytes(value_panel_dtype(dtype));
-        UNROLL for (int i = 0; i < LANES; i += 2, to += pair_bytes(value_panel_dtype(dtype))) {
-            vec even = get(dtype, values[i], f, features);
-            vec odd = get(dtype, values[i + 1], f, features);
-            // In 16 bits a line lasts for two rounds of f, so the two rows take turns.
-            __builtin_prefetch(ahead[i + f / LANES % 2] + f * size_of(dtype), 0, 2);
-            if (uses_dot(dtype)) store(to, (vec)((words)even >> 16 | (words)odd));
-            else store(to, even), store(to + PANEL * 4, odd);
-        }
+INLINE void pack_values(const int dtype, const bool whole, const Layer *layer, char *panels,
+                        i64 first, const char *const *values) {
+    const i64 features = layer->value_dim, pair = pair_bytes(panel_dtype_of(dtype));
+    const i64 panel_bytes = SEGMENT / 2 * pair;
+    for (int i = 0; i < LANES; i += 2) {
+        const char *even_row = values[i], *odd_row = values[i + 1];
+        char *to = panels + (first + i) / 2 * pair;
+        for (i64 unit = 0; unit < features; unit += UNIT, to += 2 * panel_bytes)
+            UNROLL for (int f = 0; f < UNIT; f += LANES) {
+                vec even = features_at(dtype, whole, even_row, unit + f, features);
+                vec odd = features_at(dtype, whole, odd_row, unit + f, features);
+                char *at = to + column_offset(F32, panel_bytes, f);
+                if (dtype == BF16) store(at, (vec)((words)even >> 16 | (words)odd));
+                else store(at, even), store(at + PANEL * 4, odd);
+            }
     }
 }
 
@@ -122,29 +135,35 @@ INLINE const char *const *decode_rows(const int dtype, Decoded *decoded, const c
     return decoded->rows;
 }
 
-INLINE void pack_segment_as(const int dtype, const Layer *layer, Segment *segment,
-                            const SegmentRows *rows, const SegmentRows *upcoming) {
+// A step's first segments have had no product to be fetched during.
+INLINE void fetch_rows(const Layer *layer, const SegmentRows *rows, i64 first) {
+    const i64 bytes = layer->head_dim * size_of(layer->cache_dtype);
+    for (i64 i = first; i < min(first + LANES, rows->count); i++)
+        for (i64 offset = 0; offset < bytes; offset += CACHE_LINE)
+            __builtin_prefetch(rows->keys[i] + offset), __builtin_prefetch(rows->values[i] + offset);
+}
+
+INLINE void pack_segment_as(const int dtype, const bool whole, const Layer *layer,
+                            Segment *segment, const SegmentRows *rows) {
     Decoded decoded;
     const bool coded = layer->cache_dtype == FP8;
     for (i64 first = 0; first < rows->count; first += LANES) {
-        const SegmentRows *ahead = rows;
-        i64 next = first + ROWS_AHEAD;
-        if (next >= rows->count && upcoming->count) ahead = upcoming, next -= rows->count;
-        else if (next >= rows->count) next = first;
         const char *const *keys = rows->keys + first, *const *values = rows->values + first;
+        fetch_rows(layer, rows, first + LANES);
         if (coded) keys = decode_rows(dtype, &decoded, keys, layer->head_dim);
-        pack_keys(dtype, layer, segment->keys, first, keys, ahead->keys + next);
+        pack_keys(dtype, whole, layer, segment->keys, first, keys);
         if (layer->values.data == layer->keys.data) values = keys;
         else if (coded) values = decode_rows(dtype, &decoded, values, layer->value_dim);
-        pack_values(dtype, layer, segment->values, first, values, ahead->values + next);
+        pack_values(dtype, whole, layer, segment->values, first, values);
     }
 }
 
-static void pack_segment(const Layer *layer, Segment *segment, const SegmentRows *rows,
-                         const SegmentRows *upcoming) {
-    if (layer->dtype == BF16) pack_segment_as(BF16, layer, segment, rows, upcoming);
-    else if (layer->dtype == F16) pack_segment_as(F16, layer, segment, rows, upcoming);
-    else pack_segment_as(F32, layer, segment, rows, upcoming);
+static void pack_segment(const Layer *layer, Segment *segment, const SegmentRows *rows) {
+    const bool whole = layer->head_dim % CHUNK == 0 && layer->value_dim % CHUNK == 0;
+    if (!whole) pack_segment_as(layer->dtype, false, layer, segment, rows);
+    else if (layer->dtype == BF16) pack_segment_as(BF16, true, layer, segment, rows);
+    else if (layer->dtype == F16) pack_segment_as(F16, true, layer, segment, rows);
+    else pack_segment_as(F32, true, layer, segment, rows);
 }
 
 static void multiply_panels(i64 dtype, i64 rows, Tile tile, i64 outputs) {
@@ -158,13 +177,14 @@ static void multiply_panels(i64 dtype, i64 rows, Tile tile, i64 outputs) {
 }
 
 INLINE i64 staged_query_bytes(const Layer *layer) {
-    return ceil_div(layer->head_dim, CHUNK) * staged_chunk_bytes(key_panel_dtype(layer->dtype));
+    return ceil_div(layer->head_dim, CHUNK) * staged_chunk_bytes(panel_dtype_of(layer->dtype));
 }
 
 // A tile of staged queries times the segment's first `count` keys.
 INLINE void score_keys(const Layer *layer, float (*scores)[SEGMENT], const char *queries, i64 rows,
-                       const Segment *segment, i64 count) {
+                       const Segment *segment, i64 count, Lines *lines) {
     Tile tile = {.rows = queries, .panels = segment->keys, .panel_bytes = key_panel_bytes(layer),
-                 .chunks = ceil_div(layer->head_dim, CHUNK), .sums = scores[0], .sums_step = SEGMENT};
-    multiply_panels(key_panel_dtype(layer->dtype), rows, tile, count);
+                 .chunks = ceil_div(layer->head_dim, CHUNK), .sums = scores[0], .sums_step = SEGMENT,
+                 .lines = lines};
+    multiply_panels(panel_dtype_of(layer->dtype), rows, tile, count);
 }

@@ -26,12 +26,13 @@ typedef struct {
 } Wave;
 
 static void score_token(const Layer *layer, float *totals, const char *queries,
-                        const float *weights, const Segment *segment, i64 count) {
+                        const float *weights, const Segment *segment, i64 count, Lines *lines) {
     ALIGNED float scores[TILE_ROWS][SEGMENT];
     memset(totals, 0, count * sizeof *totals);
     for (i64 head = 0; head < layer->heads; head += TILE_ROWS) {
         const i64 height = min(TILE_ROWS, layer->heads - head);
-        score_keys(layer, scores, queries + head * staged_query_bytes(layer), height, segment, count);
+        score_keys(layer, scores, queries + head * staged_query_bytes(layer), height, segment, count,
+                   lines);
         for (i64 r = 0; r < height; r++)
             for (i64 i = 0; i < count; i += LANES) {
                 vec positive = larger((vec){0}, load(scores[r] + i));
@@ -44,6 +45,7 @@ static void score_part(const void *job, i64 task) {
     ALIGNED char queries[RUN_ROWS * MAX_HEAD_DIM * 4];
     Segment segment;
     SegmentRows located[2];
+    LineList list;
     const Wave *wave = job;
     const Run *run = &wave->runs[task / wave->parts];
     const Layer *layer = &wave->call->layer;
@@ -56,7 +58,7 @@ static void score_part(const void *job, i64 task) {
         for (i64 head = 0; head < heads; head++) {
             const i64 first = head - head % TILE_ROWS;
             const char *query = row(wave->call->q, run->first_token + t);
-            stage_row(key_panel_dtype(layer->dtype), queries + (t * heads + first) * query_bytes,
+            stage_row(panel_dtype_of(layer->dtype), queries + (t * heads + first) * query_bytes,
                       head - first, min(TILE_ROWS, heads - first), layer->dtype,
                       query + head * layer->head_dim * size_of(layer->dtype), layer->head_dim);
         }
@@ -65,12 +67,13 @@ static void score_part(const void *job, i64 task) {
         SegmentRows *upcoming = &located[(s + 1) % 2];
         upcoming->count = 0;
         if (s + 1 < own.end) locate_segment(upcoming, layer, run->sequence, 0, s + 1, keys);
-        pack_segment(layer, &segment, &located[s % 2], upcoming);
+        pack_segment(layer, &segment, &located[s % 2]);
+        Lines lines = list_lines(list, layer, upcoming);
         for (i64 t = 0; t < run->tokens; t++)
             score_token(layer, run->scores + t * run->stride + s * SEGMENT,
                         queries + t * heads * query_bytes,
                         (const float *)row(wave->call->weights, run->first_token + t), &segment,
-                        located[s % 2].count);
+                        located[s % 2].count, &lines);
     }
 }
 

@@ -11,6 +11,10 @@
 #include "abi.h"
 #include "pool.h"
 
+#if defined(EMULATE_AVX512) && LANES == 16  // for the tests, on a machine without it
+#undef TARGET
+#define TARGET "avx2,fma,f16c"
+#endif
 #ifdef TARGET
 #include <immintrin.h>
 #define PRAGMA_TEXT(text) _Pragma(#text)

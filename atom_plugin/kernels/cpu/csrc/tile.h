@@ -20,6 +20,11 @@ enum { TILE_ROWS = 4, VECTORS = 2, WIDE_ROWS = 2 };
 #endif
 enum { STRIP = VECTORS * LANES };  // outputs; a wide tile has twice as many
 
+// Cache lines that are scattered in memory, and will be wanted soon.
+typedef struct {
+    const char *const *next, *const *end;
+} Lines;
+
 typedef struct {
     const char *rows, *panels;
     i64 panel_bytes, chunks;
@@ -30,6 +35,8 @@ typedef struct {
     const char *upcoming;
     i64 upcoming_step;
     bool read_once;  // so it need not push anything else out of the caches
+    const char *stream_end;  // of the first panel, if it is
+    Lines *lines;    // given, these are read instead
     // Quantised weights: each span's sums are scaled, and added to `sums`.
     i64 span_chunks;
     const char *scales;       // the strip's, in the first span
@@ -88,7 +95,7 @@ INLINE vec scales_of(i64 dtype, const char *scales) {
 // All of it is known when compiling.
 typedef struct {
     int dtype, rows, vectors;
-    bool vnni;
+    bool vnni, listed;
 } Shape;
 
 typedef vec Sums[TILE_ROWS][2 * VECTORS];
@@ -100,13 +107,21 @@ INLINE void accumulate(const Shape shape, Sums sums, Tile *tile, i64 chunks) {
     const bool read_once = rows <= WIDE_ROWS && tile->read_once;
     const int words_per_pair = uses_dot(dtype) || dtype == INT8 ? 1 : 2;
     const char *x = tile->rows, *pair = tile->panels, *upcoming = tile->upcoming;
+    Lines lines = shape.listed ? *tile->lines : (Lines){0};
     vec weights[2 * VECTORS];
     for (; chunks; chunks--, x += (rows - 1) * row_bytes) {
+        // Past their panels' ends, the streams go on in those of the next strip.
+        if (read_once && upcoming >= tile->stream_end) {
+            upcoming += (vectors * LANES - 1) / PANEL * panel_bytes;
+            tile->stream_end = upcoming + panel_bytes;
+        }
         _Pragma("GCC unroll 1") for (const char *end = x + row_bytes; x < end;) {
             UNROLL for (int column = 0; column < vectors * LANES; column += PANEL)
                 UNROLL for (int line = 0; line < pair_bytes(dtype); line += CACHE_LINE) {
                     const char *wanted = upcoming + column / PANEL * panel_bytes + line;
-                    if (read_once) __builtin_prefetch(wanted, 0, 0);
+                    if (shape.listed) {
+                        if (lines.next < lines.end) __builtin_prefetch(*lines.next++, 0, 2);
+                    } else if (read_once) __builtin_prefetch(wanted, 0, 0);
                     else __builtin_prefetch(wanted, 0, 2);
                 }
             upcoming += tile->upcoming_step;
@@ -129,6 +144,7 @@ INLINE void accumulate(const Shape shape, Sums sums, Tile *tile, i64 chunks) {
         }
     }
     tile->rows = x, tile->panels = pair, tile->upcoming = upcoming;
+    if (shape.listed) tile->lines->next = lines.next;
 }
 
 #define EACH_SUM                                 \
@@ -171,12 +187,14 @@ INLINE void multiply_fixed(const Shape shape, const Tile *tile) {
 }
 
 // One copy of the loop for each shape.
-INLINE void multiply_as(const int dtype, const bool vnni, i64 rows, bool wide, const Tile *tile) {
-#define SHAPE(count)                                                                      \
-    case count:                                                                           \
-        if (count <= WIDE_ROWS && wide)                                                   \
-            multiply_fixed((Shape){dtype, count, 2 * VECTORS, vnni}, tile);               \
-        else if (count <= TILE_ROWS) multiply_fixed((Shape){dtype, count, VECTORS, vnni}, tile); \
+INLINE void multiply_as(const int dtype, const bool vnni, const bool listed, i64 rows, bool wide,
+                        const Tile *tile) {
+#define SHAPE(count)                                                                \
+    case count:                                                                     \
+        if (count <= WIDE_ROWS && wide)                                             \
+            multiply_fixed((Shape){dtype, count, 2 * VECTORS, vnni, listed}, tile); \
+        else if (count <= TILE_ROWS)                                                \
+            multiply_fixed((Shape){dtype, count, VECTORS, vnni, listed}, tile);     \
         break;
     switch (rows) {
         SHAPE(1) SHAPE(2) SHAPE(3) SHAPE(4) SHAPE(5) SHAPE(6)
@@ -192,22 +210,26 @@ INLINE i64 strip_width(i64 rows, i64 outputs_left) {
 }
 
 // A function each, since the compiler's time grows faster than a function's size.
-#define MULTIPLY(name, dtype, vnni)                                                   \
+#define MULTIPLY(name, ...)                                                             \
     static __attribute__((noinline)) void name(i64 rows, bool wide, const Tile *tile) { \
-        multiply_as(dtype, vnni, rows, wide, tile);                                   \
+        multiply_as(__VA_ARGS__, rows, wide, tile);                                     \
     }
-MULTIPLY(multiply_f32, F32, false)
-MULTIPLY(multiply_bf16, BF16, false)
-MULTIPLY(multiply_f16, F16, false)
-MULTIPLY(multiply_fp8, FP8, false)
-MULTIPLY(multiply_fp4, FP4, false)
-MULTIPLY(multiply_int8, INT8, false)
-MULTIPLY(multiply_vnni, INT8, true)
+MULTIPLY(multiply_f32, F32, false, false)
+MULTIPLY(multiply_f32_listed, F32, false, true)
+MULTIPLY(multiply_bf16, BF16, false, false)
+MULTIPLY(multiply_bf16_listed, BF16, false, true)
+MULTIPLY(multiply_f16, F16, false, false)
+MULTIPLY(multiply_fp8, FP8, false, false)
+MULTIPLY(multiply_fp4, FP4, false, false)
+MULTIPLY(multiply_int8, INT8, false, false)
+MULTIPLY(multiply_vnni, INT8, true, false)
 #undef MULTIPLY
 
 INLINE void multiply(i64 dtype, i64 rows, i64 width, const Tile *tile) {
     const bool wide = width > STRIP;
-    if (dtype == BF16) multiply_bf16(rows, wide, tile);
+    if (tile->lines && tile->lines->next < tile->lines->end)
+        (dtype == BF16 ? multiply_bf16_listed : multiply_f32_listed)(rows, wide, tile);
+    else if (dtype == BF16) multiply_bf16(rows, wide, tile);
     else if (dtype == F32) multiply_f32(rows, wide, tile);
     else if (dtype == F16) multiply_f16(rows, wide, tile);
     else if (dtype == FP8) multiply_fp8(rows, wide, tile);
