@@ -13,6 +13,7 @@ from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels import cases, paged_cases, self_check
 from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
 from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.quantised import Element
 
 _PAGINGS = {
     "vLLM": paged_cases.VLLM_PAGING,
@@ -101,10 +102,11 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
             8,
         )
 
-    # Rounded inputs are held in 16 bits, whatever the dtype.
-    bound = max(cases.TOLERANCE[dtype], cases.TOLERANCE[torch.float16])
     for shape in [(5, 256, 40), *[(t, 4096, 14336) for t in (1, 256) if full_size]]:
         for name, coding in cases.CODINGS.items():
+            bound = cases.TOLERANCE[dtype]
+            if coding.element is Element.INT8:  # a CPU then holds inputs in 16 bits, even from fp32
+                bound = max(bound, cases.TOLERANCE[torch.float16])
             case = functools.partial(_quantised_linear, dtype, shape, coding)
             found.append(Problem("linear", "{} x {} -> {}, ".format(*shape) + name, bound, case))
     add("head_linear", "5 x 3 x 40 -> 24", cases.head_linear, dtype, 5, 3, 40, 24)
@@ -169,7 +171,7 @@ def _select(spec: AttentionSpec, step: Any, backend: Backend) -> list[Tensor]:
 def _quantised_linear(
     dtype: torch.dtype, shape: tuple[int, int, int], coding: cases.Coding, backend: Backend
 ) -> list[Tensor]:
-    return cases.linear(backend, dtype, *shape, coding=coding)
+    return cases.linear(backend, dtype, *shape, bias=True, coding=coding)
 
 
 def _sample(backend: Backend) -> list[Tensor]:

@@ -116,7 +116,8 @@ def attention(
 ) -> float:
     # Kernels are chosen by the batch: mixed, a few long decodes, or enough to fill the GPU.
     crowd = 2 * gpu.compute_units // spec.kv_heads + 1
-    steps = [(0, 5), (70, 1), (30, 3)], [(300, 1)], [(i % 20, 1) for i in range(crowd)]
+    long = 300 + (spec.top or 0)
+    steps = [(0, 5), (70, 1), (30, 3)], [(long, 1)], [(i % 20, 1) for i in range(crowd)]
     reference = _REFERENCE.attention(spec, moved(sinks, _CPU))
     return max(
         _excess(

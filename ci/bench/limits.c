@@ -15,7 +15,7 @@ typedef __m256 vec;
 enum { BYTES = 1 << 29, CHAINS = 12, ROUNDS = 20000000, TRIES = 5 };
 static volatile float sink;
 
-static inline __attribute__((always_inline)) double read_rate(const vec *memory, const int streams) {
+static inline __attribute__((always_inline)) double read_rate(const vec *memory, int streams) {
     double start = omp_get_wtime();
 #pragma omp parallel
     {
@@ -24,7 +24,8 @@ static inline __attribute__((always_inline)) double read_rate(const vec *memory,
         vec sums[4] = {0};
         for (long i = 0; i < length - 4; i += 4)
             for (int s = 0; s < streams; s++)
-                _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++) sums[j] += own[s * length + i + j];
+                _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++)
+                    sums[j] += own[s * length + i + j];
         sink = (sums[0] + sums[1] + sums[2] + sums[3])[0];
     }
     return BYTES / (omp_get_wtime() - start) / 1e9;

@@ -8,24 +8,24 @@ import pytest
 from tests import oracle
 from tests.conftest import HOST
 from tests.e2e.server import Server
-from tests.models.families import save
+from tests.models.families import FAMILIES, save
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-SETUPS = [("triton", ""), ("aiter", "")]
+# GPT-OSS has experts, sinks and two groups of KV. GLM-5 has latents, and indexers with a cache.
+SETUPS = [("triton", "", "gpt_oss"), ("aiter", "", "gpt_oss"), ("triton", "", "glm_moe_dsa")]
 if HOST == "vllm":
-    SETUPS += [("triton", "gpu runner"), ("aiter", "gpu runner")]
+    SETUPS += [(backend, "gpu runner", family) for backend, _, family in SETUPS]
+SIZES = {
+    "gpt_oss": {"head_dim": 16, "num_hidden_layers": 2},
+    "glm_moe_dsa": {"num_hidden_layers": 3},
+}
 
 
-@pytest.fixture
-def checkpoint(tmp_path):
-    """GPT-OSS has the most ops: experts, sinks, and two groups of KV."""
-    return str(save(tmp_path, "gpt_oss", head_dim=16, num_hidden_layers=2))
-
-
-@pytest.mark.parametrize("backend, runner", SETUPS)
-def test_it_matches_transformers(checkpoint, backend, runner):
+@pytest.mark.parametrize("backend, runner, family", SETUPS)
+def test_it_matches_transformers(tmp_path, backend, runner, family):
+    checkpoint = str(save(tmp_path, family, **SIZES[family]))
     env = {
         "ATOM_BACKEND": backend,
         "TRITON_INTERPRET": "1",
@@ -39,7 +39,7 @@ def test_it_matches_transformers(checkpoint, backend, runner):
     with Server(model=checkpoint, env=env, **options) as server:
         outputs = server.generate_together([{"prompt": p, "max_tokens": 6} for p in prompts])
         outputs.append(server.generate(prompts[1], 6))
-        assert (server.active["backend"], server.active["model"]) == (backend, "GptOss")
+        assert (server.active["backend"], server.active["model"]) == (backend, FAMILIES[family][0])
         for op in ("norm", "attention"):
             assert re.search(rf"atom: {op}\(.*\) runs on {backend}$", server.log, re.MULTILINE)
         assert ("serving on the GPU runner" in server.log) == bool(runner)

@@ -27,6 +27,8 @@ def test_every_op_has_an_error_and_a_time(table, monkeypatch, name):
         "linear",
         "gated_linear",
         "logits",
+        "head_linear",
+        "indexer",
         "router",
         "experts",
         "rotary",
@@ -34,8 +36,9 @@ def test_every_op_has_an_error_and_a_time(table, monkeypatch, name):
         "log_softmax",
     }
     assert {row[0] for row in rows} == ops
-    for *_, backend, error, time, result in rows:
-        assert (backend, result) == (name, "ok") and float(error) < 1e-5 and float(time) > 0
+    for *problem, backend, error, time, result in rows:
+        bound = 2**-9 if name == "cpu" and "INT8" in str(problem) else 1e-5  # see `check_coded`
+        assert (backend, result) == (name, "ok") and float(error) < bound and float(time) > 0
 
 
 def test_wrong_and_raising_kernels_are_reported(table, monkeypatch):

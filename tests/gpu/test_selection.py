@@ -17,7 +17,10 @@ from atom_plugin.kernels.reference import ReferenceBackend
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.sampler import BatchedSampler
 from atom_plugin.log import logger
+from ci.evaluation.runner import Runner
 from tests.gpu import aiter_bypass
+from tests.quantised import with_compressed_tensors
+from tests.quantised.models import divergences
 
 WEIGHT = torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
 PROBLEMS = {
@@ -28,6 +31,8 @@ PROBLEMS = {
     "experts": (ExpertWeights(*map(Projection, WEIGHT.flatten()[:768].view(3, 4, 8, 8))),),
     "vocabulary": (WEIGHT,),
     "attention": (AttentionSpec(4, 4, 16, 0.25, torch.float32, window=40),),
+    "head_linear": (WEIGHT.view(4, 10, 32),),
+    "indexer": (AttentionSpec(4, 1, 16, 1.0, torch.float32, latent=0, top=8),),
     "sampler": (),
 }
 
@@ -37,14 +42,23 @@ class Wrong(TritonBackend):
 
     name = "wrong"
 
-    def norm(self, weight, eps):
-        return super().norm(weight, eps * 1000)
+    def norm(self, weight, eps, bias=None):
+        return super().norm(weight, eps * 1000, bias)
 
     def linear(self, projection):
         return super().linear(Projection(projection.weight))
 
     def gated_linear(self, gate, up):
         return super().gated_linear(up, gate)
+
+    def head_linear(self, weight):
+        return super().head_linear(weight.flip(0))
+
+    def indexer(self, spec):
+        op = super().indexer(spec)
+        select = op.select
+        op.select = lambda selected, q, weights, *cache: select(selected, q, weights.abs(), *cache)
+        return op
 
     def router(self, projection, routing):
         return super().router(projection, Routing(routing.chosen, scale=1.01))
@@ -186,3 +200,18 @@ def test_an_amd_gpu_is_found_through_its_driver(tmp_path, monkeypatch):
     monkeypatch.delenv("HIP_VISIBLE_DEVICES")
     (tmp_path / "dev/kfd").unlink()
     assert not gpu.amd_gpu_present(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_quantised_sparse_model_passes_its_self_checks(tmp_path, dtype):
+    """Every op goes to the first back end, and what they then compute is the reference's."""
+    with_compressed_tensors.write(tmp_path, "glm_moe_dsa", "FP8_BLOCK")
+    backend = CheckedBackend([TritonBackend(INTERPRETER)], INTERPRETER, forced=True)
+    found, wanted = (
+        Runner(tmp_path, each, dtype, fp8_cache=True).logits([5, 6]).log_softmax(-1)
+        for each in (backend, ReferenceBackend())
+    )
+    assert {choice.backend.name for choice in backend.choices.values()} == {"triton"}
+    assert {"indexer", "head_linear"} < {problem.partition("(")[0] for problem in backend.choices}
+    assert divergences(wanted, found).max() < 2**-8  # steps of a sixteenth, squared

@@ -62,7 +62,8 @@ static void check(i64 dtype) {
     i64 starts[] = {0, TOKENS}, block = 0;
     Step step = {1, TOKENS, {starts, 1}, {starts + 1, 1}, .block_table = {&block, 1}, 1, 1};
     Pages pages = {(char *)x, 0, 0, stride};
-    Layer layer = {dtype, dtype, 1, 1, WIDTH, WIDTH, 0, 0, 0.125, 1, 1, 1, TOKENS, pages, pages, &step};
+    Layer layer = {dtype, dtype, 1, 1, WIDTH, WIDTH, 0, 0, 0.125, 1, 1,
+                   1, TOKENS, pages, pages, &step};
     run(ATTEND, &(Attend){layer, TOKENS, rows, {(char *)out, stride}, NULL, {0}});
     EACH(t, TOKENS) EACH(f, WIDTH) {
         double sum = 0, total = 0;

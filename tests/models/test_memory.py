@@ -28,7 +28,8 @@ limits, before = Limits(2048, 256, fields["max_position_embeddings"]), resident(
 model = registry.load_model(
     fields["architectures"][0], fields, stored, torch.bfloat16, CpuBackend(), limits, Ranks()
 )
-print((resident(sys.argv[3]) - before) / sum(each.itemsize * each.elements for each in stored.values()))
+size = sum(each.itemsize * each.elements for each in stored.values())
+print((resident(sys.argv[3]) - before) / size)
 """
 
 

@@ -93,11 +93,12 @@ static void attend_tile(const Attention *job, const Group *group, Range rows, co
     const i64 height = rows.end - rows.first, value_dtype = panel_dtype_of(layer->dtype);
     score_keys(layer, scores, queries, height, segment, count, lines);
 
+    const float scale = layer->scale * layer->key_scale;
     i64 position = group->first_position + rows.first / job->heads_per_kv;
     for (i64 r = 0, head = rows.first % job->heads_per_kv; r < height; r++) {
         Range keys = visible_from(layer, position);
         Range seen = {keys.first - start, keys.end - start};
-        weigh(scores[r], count, seen, layer->scale * layer->key_scale, partial_at(job, partials, r));
+        weigh(scores[r], count, seen, scale, partial_at(job, partials, r));
         stage_row(value_dtype, (char *)weights, r, height, F32, (char *)scores[r], count);
         if (++head == job->heads_per_kv) head = 0, position++;
     }
@@ -143,9 +144,11 @@ INLINE bool write_row(const Attention *job, const Group *group, i64 r, const Par
 static void locate(const Attention *job, const Group *group, SegmentRows *rows, i64 segment) {
     const Layer *layer = &job->call->layer;
     const Range keys = visible(job, group, group->rows);
-    if (!layer->top) return locate_segment(rows, layer, group->sequence, group->kv_head, segment, keys);
-    char *selected = row(job->call->selected, group->first_token + group->rows.first / job->heads_per_kv);
-    locate_selected(rows, layer, group->sequence, group->kv_head, segment, (int32_t *)selected, keys.end);
+    const i64 sequence = group->sequence, head = group->kv_head;
+    if (!layer->top) return locate_segment(rows, layer, sequence, head, segment, keys);
+    const i64 token = group->first_token + group->rows.first / job->heads_per_kv;
+    const int32_t *selected = (const int32_t *)row(job->call->selected, token);
+    locate_selected(rows, layer, sequence, head, segment, selected, keys.end);
 }
 
 // Where this thread's next task is likely to start.

@@ -40,8 +40,8 @@ INLINE halves to_f16(vec v) {
 // Each word must fit in 16 bits.
 INLINE halves shorten(words w) {
 #if LANES == 8
-    __m256i both = (__m256i)w;
-    return (halves)_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    __m128i low = _mm256_castsi256_si128((__m256i)w);
+    return (halves)_mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)w, 1));
 #else
     return __builtin_convertvector(w, halves);
 #endif

@@ -54,7 +54,8 @@ INLINE const Slab *slab_of(const Slabs *job, int kind, i64 task) {
 
 INLINE i64 staged_row_bytes(const Weights *w) {
     i64 scales = w->element == INT8 ? ceil_div(w->inputs, w->span) * 4 : 0;
-    return ceil_div(w->inputs, CHUNK) * staged_chunk_bytes(w->element) + round_up(scales, CACHE_LINE);
+    i64 values = ceil_div(w->inputs, CHUNK) * staged_chunk_bytes(w->element);
+    return values + round_up(scales, CACHE_LINE);
 }
 
 INLINE char *staged_tile(const Slab *slab, Range rows) {
@@ -68,8 +69,9 @@ static void stage_tile(const void *job, i64 task) {
     for (i64 r = rows.first; r < rows.end; r++) {
         const char *source = row(slab->call.x, slab->gather ? slab->gather[r] : r);
         const i64 nth = r - rows.first, height = rows.end - rows.first;
-        if (is_quantised(w->element)) stage_rounded(w, staged_tile(slab, rows), nth, height, source);
-        else stage_row(w->dtype, staged_tile(slab, rows), nth, height, w->dtype, source, w->inputs);
+        char *tile = staged_tile(slab, rows);
+        if (is_quantised(w->element)) stage_rounded(w, tile, nth, height, source);
+        else stage_row(w->dtype, tile, nth, height, w->dtype, source, w->inputs);
     }
 }
 
@@ -98,8 +100,9 @@ INLINE void finish_row_as(const int dtype, const bool gated, const Weights *w, c
 
 static void finish_row(const Linear *call, char *out, const float *sums, Range columns) {
     const Weights *w = &call->weights;
-    if (call->out_dtype == F32 && !w->gated) finish_row_as(F32, false, w, out, sums, columns);
-    else if (call->out_dtype != BF16) finish_row_as(call->out_dtype, w->gated, w, out, sums, columns);
+    const i64 dtype = call->out_dtype;
+    if (dtype == F32 && !w->gated) finish_row_as(F32, false, w, out, sums, columns);
+    else if (dtype != BF16) finish_row_as(dtype, w->gated, w, out, sums, columns);
     else if (w->gated) finish_row_as(BF16, true, w, out, sums, columns);
     else finish_row_as(BF16, false, w, out, sums, columns);
 }

@@ -37,7 +37,8 @@ static void locate_selected(SegmentRows *rows, const Layer *layer, i64 sequence,
     rows->count = round_up(end, CHUNK);
     for (i64 i = 0; i < end; i++) {
         uint32_t position = selected[start + i];
-        i64 block = at(layer->step->block_table, sequence * layer->step->table_step + position / size);
+        i64 entry = sequence * layer->step->table_step + position / size;
+        i64 block = at(layer->step->block_table, entry);
         rows->keys[i] = page_row(&layer->keys, block, head, position % size);
         rows->values[i] = page_row(&layer->values, block, head, position % size);
     }
@@ -139,8 +140,10 @@ INLINE const char *const *decode_rows(const int dtype, Decoded *decoded, const c
 INLINE void fetch_rows(const Layer *layer, const SegmentRows *rows, i64 first) {
     const i64 bytes = layer->head_dim * size_of(layer->cache_dtype);
     for (i64 i = first; i < min(first + LANES, rows->count); i++)
-        for (i64 offset = 0; offset < bytes; offset += CACHE_LINE)
-            __builtin_prefetch(rows->keys[i] + offset), __builtin_prefetch(rows->values[i] + offset);
+        for (i64 offset = 0; offset < bytes; offset += CACHE_LINE) {
+            __builtin_prefetch(rows->keys[i] + offset);
+            __builtin_prefetch(rows->values[i] + offset);
+        }
 }
 
 INLINE void pack_segment_as(const int dtype, const bool whole, const Layer *layer,
@@ -184,7 +187,7 @@ INLINE i64 staged_query_bytes(const Layer *layer) {
 INLINE void score_keys(const Layer *layer, float (*scores)[SEGMENT], const char *queries, i64 rows,
                        const Segment *segment, i64 count, Lines *lines) {
     Tile tile = {.rows = queries, .panels = segment->keys, .panel_bytes = key_panel_bytes(layer),
-                 .chunks = ceil_div(layer->head_dim, CHUNK), .sums = scores[0], .sums_step = SEGMENT,
-                 .lines = lines};
+                 .chunks = ceil_div(layer->head_dim, CHUNK), .sums = scores[0],
+                 .sums_step = SEGMENT, .lines = lines};
     multiply_panels(panel_dtype_of(layer->dtype), rows, tile, count);
 }

@@ -31,8 +31,8 @@ static void score_token(const Layer *layer, float *totals, const char *queries,
     memset(totals, 0, count * sizeof *totals);
     for (i64 head = 0; head < layer->heads; head += TILE_ROWS) {
         const i64 height = min(TILE_ROWS, layer->heads - head);
-        score_keys(layer, scores, queries + head * staged_query_bytes(layer), height, segment, count,
-                   lines);
+        const char *tile = queries + head * staged_query_bytes(layer);
+        score_keys(layer, scores, tile, height, segment, count, lines);
         for (i64 r = 0; r < height; r++)
             for (i64 i = 0; i < count; i += LANES) {
                 vec positive = larger((vec){0}, load(scores[r] + i));
@@ -132,7 +132,8 @@ static Error select_keys(const void *arguments) {
     const i64 capacity = max(WAVE_SCORES, longest);
     float *workspace = pool_workspace(capacity * sizeof(float)), *unused = workspace;
     if (!workspace) return OUT_OF_MEMORY;
-    Wave wave = {.call = call, .run_tokens = min(RUN_ROWS / layer->heads, capacity / max(longest, 1))};
+    Wave wave = {.call = call};
+    wave.run_tokens = min(RUN_ROWS / layer->heads, capacity / max(longest, 1));
 
     for (i64 s = 0; s < layer->step->sequences; s++) {
         Sequence sequence = sequence_at(layer->step, s);

@@ -29,7 +29,7 @@ INLINE float stage_integers(char *to, i64 chunk_step, const float *values, i64 c
     const float most = max_of(peak), factor = INT16_MAX / most;
     for (i64 i = 0; i < count; i += CHUNK, to += chunk_step)
         UNROLL for (int j = 0; j < CHUNK; j += LANES) {
-            vec shifted = load(values + i + j) * factor + 0x1.8p23f;  // its low bits are the integer
+            vec shifted = load(values + i + j) * factor + 0x1.8p23f;  // its low bits are rounded
             halves rounded = __builtin_convertvector((words)shifted, halves);
             memcpy(to + j * 2, &rounded, sizeof rounded);
         }
@@ -49,7 +49,8 @@ INLINE void stage_rounded_as(const int dtype, const Weights *w, char *tile, i64 
     float scale = 1, *scales = staged_scales(w, tile, rows) + r;
     for (i64 first = 0; first < inputs; first += w->span, scales += rows) {
         const i64 count = round_up(min(w->span, inputs - first), CHUNK);
-        for (i64 i = 0; i < count; i += LANES) store(values + i, get(dtype, source, first + i, inputs));
+        for (i64 i = 0; i < count; i += LANES)
+            store(values + i, get(dtype, source, first + i, inputs));
         for (i64 i = 0; how->element != F32 && i < count; i += LANES) {
             if (i % CHUNK == 0 && (first + i) % how->group == 0)
                 scale = rounding_scale(w, source, first + i);

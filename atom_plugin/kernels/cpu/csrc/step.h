@@ -39,7 +39,8 @@ static Error check_selected(const Layer *layer, i64 s, Sequence sequence, Rows s
     for (i64 t = 0; t < sequence.tokens && !error; t++) {
         const int32_t *keys = (const int32_t *)row(selected, sequence.first_token + t);
         for (i64 i = 0; i < min(sequence.cached + t + 1, layer->top) && !error; i++)
-            if (keys[i] < 0 || keys[i] > sequence.cached + t) error = "a selected key is not visible";
+            if (keys[i] < 0 || keys[i] > sequence.cached + t)
+                error = "a selected key is not visible";
             else if (each) error = check_blocks(layer, s, (Range){keys[i], keys[i] + 1});
     }
     return error;

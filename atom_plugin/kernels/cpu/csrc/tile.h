@@ -35,7 +35,7 @@ typedef struct {
     const char *upcoming;
     i64 upcoming_step;
     bool read_once;  // so it need not push anything else out of the caches
-    const char *stream_end;  // of the first panel, if it is
+    const char *stream_end;  // then, where the first panel ends
     Lines *lines;    // given, these are read instead
     // Quantised weights: each span's sums are scaled, and added to `sums`.
     i64 span_chunks;
@@ -100,6 +100,11 @@ typedef struct {
 
 typedef vec Sums[TILE_ROWS][2 * VECTORS];
 
+INLINE vec product(const Shape shape, vec weights, vec factor, vec sum) {
+    if (shape.dtype == INT8) return int16_dot(shape.vnni, weights, factor, sum);
+    return uses_dot(shape.dtype) ? bf16_dot(weights, factor, sum) : madd(weights, factor, sum);
+}
+
 // Adds the products of `chunks` of inputs, and moves the tile's pointers past them.
 INLINE void accumulate(const Shape shape, Sums sums, Tile *tile, i64 chunks) {
     const int dtype = shape.dtype, rows = shape.rows, vectors = shape.vectors;
@@ -135,9 +140,7 @@ INLINE void accumulate(const Shape shape, Sums sums, Tile *tile, i64 chunks) {
                     memcpy(&word, x + r * row_bytes, 4);
                     vec factor = (vec)(word + (words){0}), *sum = sums[r];
                     UNROLL for (int v = 0; v < vectors; v++)
-                        sum[v] = dtype == INT8     ? int16_dot(shape.vnni, weights[v], factor, sum[v])
-                                 : uses_dot(dtype) ? bf16_dot(weights[v], factor, sum[v])
-                                                   : madd(weights[v], factor, sum[v]);
+                        sum[v] = product(shape, weights[v], factor, sum[v]);
                 }
             }
             pair += pair_bytes(dtype);

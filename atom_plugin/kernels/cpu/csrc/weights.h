@@ -57,10 +57,11 @@ static void unpack_codes(const Weights *w, i64 column, char *out) {
         const i64 count = min(w->span, w->inputs - first);
         for (i64 i = 0; i < count; i++) {
             const char *pair = codes + i / 2 * pair_bytes(element);
-            values[i] = element == INT8 ? (int8_t)pair[2 * lane + i % 2]
-                                        : weights_of(element, pair, i % 2)[lane] * decoding_gain(element);
+            if (element == INT8) values[i] = (int8_t)pair[2 * lane + i % 2];
+            else values[i] = weights_of(element, pair, i % 2)[lane] * decoding_gain(element);
         }
-        float scale = scales_of(element, span + scale_offset(element, panel_bytes, column - lane))[lane];
+        const char *scales = span + scale_offset(element, panel_bytes, column - lane);
+        const float scale = scales_of(element, scales)[lane];
         for (i64 i = 0; i < count; i += LANES)
             put(w->dtype, out, first + i, w->inputs, load(values + i) * scale);
     }
@@ -72,7 +73,8 @@ static void pack_panel(const void *job, i64 panel) {
     for (i64 i = 0; i < min(PANEL, call->weights.outputs - panel * PANEL); i++) {
         char *source = row(call->source, panel * PANEL + i);
         if (is_quantised(call->weights.element))
-            pack_codes(&call->weights, first_column + i, source, row(call->scales, panel * PANEL + i));
+            pack_codes(&call->weights, first_column + i, source,
+                       row(call->scales, panel * PANEL + i));
         else copy_column(&call->weights, first_column + i, source, true);
     }
 }
