@@ -1,7 +1,6 @@
 """Paged flash attention: which kernels a step launches, and on what grid."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.triton import attention_kernels as kernels
 from atom_plugin.kernels.triton.plan import DevicePlan
-from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, dot_size, tiles_for
+from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
 
 _LARGEST_HEAD = 256
 PROGRAMS_PER_UNIT = 4  # decoding splits the keys until each compute unit has this many
@@ -106,7 +105,7 @@ class TritonAttention(CacheWriter):
         tiles, wider = tiles_for(gpu.arch), max(128, self._columns) * spec.dtype.itemsize // 256
         self._prefill, self._decode = tiles.prefill.narrowed(wider), tiles.decode.narrowed(wider)
         if spec.fp8:  # decoding it takes registers
-            self._prefill = replace(self._prefill, rows=max(SMALLEST_DOT, self._prefill.rows // 2))
+            self._prefill = tiles.fp8_prefill.narrowed(wider)
 
     def run(
         self,

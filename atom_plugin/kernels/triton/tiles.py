@@ -31,6 +31,7 @@ class Tiles:
     head: Tile
     experts: Tile
     quantised: Tile = Tile(32, 64, 4)  # it holds a second set of sums, and the decoded weights
+    fp8_prefill: Tile = Tile(32, 32, 4)
     latent: Tile = Tile(16, 16, 4)  # rows are heads, each with 512 sums
 
 

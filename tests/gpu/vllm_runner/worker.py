@@ -5,12 +5,14 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from atom_plugin.hosts.vllm import runner_ops
 from atom_plugin.hosts.vllm.gpu_model import AtomGpuModel
 from atom_plugin.hosts.vllm.verification import verify_and_announce
+from atom_plugin.models.registry import ARCHITECTURES
 
 
 class InterpretedWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         runner_ops.install()  # for the one op that the CPU worker itself calls
-        ModelRegistry.register_model("GptOssForCausalLM", AtomGpuModel)
+        for architecture in ARCHITECTURES:
+            ModelRegistry.register_model(architecture, AtomGpuModel)
         super().__init__(*args, **kwargs)
 
     def determine_available_memory(self):
