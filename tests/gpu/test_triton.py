@@ -66,7 +66,7 @@ def test_a_graph_for_a_larger_step_replays_a_smaller_one():
 def test_what_a_block_held_before_does_not_matter():
     batch, blocks = paged_cases.paged_batch([(0, 19), (0, 1)], paged_cases.VLLM_PAGING, CPU)
     cache = paged_cases.paged_cache(
-        torch.full((blocks, 2, 16, 64), torch.nan), paged_cases.VLLM_PAGING
+        torch.full((blocks, 2, 16, 64), torch.nan), paged_cases.VLLM_PAGING, SPEC
     )
     q, k, v = torch.randn(20, 256).split([128, 64, 64], 1)
     op, out = TritonBackend(INTERPRETER).attention(SPEC), torch.full((20, 128), torch.nan)

@@ -89,7 +89,9 @@ def test_defaults(in_sglang, llama):
 
 def test_flags_override_defaults(in_sglang, llama):
     flags = "--chunked-prefill-size -1 --max-running-requests 7 --page-size 4"
-    resolved = in_sglang(_resolve, llama, f"{flags} --load-format safetensors")
+    resolved = in_sglang(
+        _resolve, llama, f"{flags} --load-format safetensors --quantization unquant"
+    )
     assert resolved["chunked_prefill_size"] == -1
     assert resolved["max_running_requests"] == 7
     assert resolved["page_size"] == 4

@@ -32,7 +32,8 @@ def install() -> None:
 
 def _claim(stock_step: Callable[[Any], None], model_config: Any) -> None:
     config = model_config.hf_config
-    model_config.quantization = quantisation.claim(config, model_config.quantization)
+    asked = None if model_config.quantization == "unquant" else model_config.quantization
+    model_config.quantization = quantisation.claim(config, asked)
     # SGLang's pool for sparse attention has the layout of its own indexer.
     if is_ours(model_config) and getattr(config, "index_topk", None) is not None:
         config.atom_index_topk = config.index_topk

@@ -144,7 +144,8 @@ def _check_model(server_args: Any, stock_step: Callable[[Any], None]) -> None:
             Feature.KV_DTYPE: server_args.kv_cache_dtype != "auto"
             and not ours
             and "--kv-cache-dtype",
-            Feature.LATENT_ATTENTION: model.attention_arch.name == "MLA" and not ours,
+            Feature.LATENT_ATTENTION: not ours
+            and (model.attention_arch.name == "MLA" or bool(getattr(config, "kv_lora_rank", 0))),
             Feature.RECURRENT_STATE: seams.RECURRENT_CONFIG.resolve()(model) is not None,
             Feature.ALIBI: bool(getattr(config, "alibi", False)),
             Feature.SOFT_CAPPING: any(
