@@ -38,6 +38,7 @@ class Weights(Structure):
         ("bias", c_void_p),
         ("scale slope limit offset", c_double),
         ("rounding", Rounding),
+        ("bytes", c_int64),
     )
 
 

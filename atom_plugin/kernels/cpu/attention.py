@@ -43,6 +43,8 @@ class Attention:
             raise ValueError(f"{spec} makes no sense")
         if spec.head_dim > abi.MAX_HEAD_DIM:
             raise Unsupported(f"the cpu back end takes heads of up to {abi.MAX_HEAD_DIM} features")
+        if not spec.scale > 0:
+            raise Unsupported(f"attention's scale must be above 0, and is {spec.scale}")
         if spec.heads % spec.kv_heads:
             raise Unsupported(f"{spec.heads} heads cannot share {spec.kv_heads} KV heads evenly")
         self._library, self._spec, self._sinks = library, spec, sinks

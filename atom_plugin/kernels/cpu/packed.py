@@ -38,7 +38,8 @@ class Packed:
         row_bytes = (inputs + -inputs % abi.CHUNK) * self.dtype.itemsize
         if isinstance(first, Quantised):
             row_bytes = self._describe(first, parts[-1].weight)
-        self._panels = arena.zeros((self.count, len(parts) * padded * row_bytes), torch.uint8)
+        self.weights.bytes = len(parts) * padded * row_bytes
+        self._panels = arena.zeros((self.count, self.weights.bytes), torch.uint8)
         self.weights.panels = self._panels.data_ptr()
         for is_up, part in enumerate(parts):
             for index, panels in enumerate(self._panels):

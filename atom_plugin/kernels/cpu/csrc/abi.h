@@ -45,6 +45,7 @@ typedef struct {
     double scale;                 // on a plain output
     double slope, limit, offset;  // of the gate
     Rounding rounding;
+    i64 bytes;  // of the panels
 } Weights;
 
 typedef struct {

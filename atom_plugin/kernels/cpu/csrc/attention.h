@@ -62,26 +62,31 @@ INLINE Range segments_of(Range keys) {
     return (Range){keys.first / SEGMENT, ceil_div(keys.end, SEGMENT)};
 }
 
-// Turns the scores in `seen` into weights, and the rest of the `count` into exact zeros.
-INLINE void weigh(float *scores, i64 count, Range seen, float scale, Partial *partial) {
-    vec peak = splat(-INFINITY), total = {0};
-    for (i64 i = 0; i < count; i += LANES) {
-        vec score = load(scores + i) * scale;
-        if (i < seen.first || i + LANES > seen.end) {
+// Leaves only the scores in `seen`, of the `count`, and returns the highest.
+INLINE float hide_unseen(float *scores, i64 count, Range seen) {
+    if (seen.first > 0 || seen.end < count)
+        for (i64 i = 0; i < count; i += LANES) {
             mask within = first_lanes(seen.end - i) & ~first_lanes(seen.first - i);
-            score = choose(within, score, splat(-INFINITY));
+            store(scores + i, choose(within, load(scores + i), splat(-INFINITY)));
         }
-        peak = larger(peak, score);
-        store(scores + i, score);
-    }
-    partial->peak = max_of(peak);
-    float shift = partial->peak == -INFINITY ? 0 : partial->peak;
-    for (i64 i = 0; i < count; i += LANES) {
-        vec weight = exponential(load(scores + i) - shift);
-        total += weight;
-        store(scores + i, weight);
-    }
-    partial->total = sum_of(total);
+    vec peak = splat(-INFINITY);
+    for (i64 i = 0; i < count; i += 2 * LANES)
+        peak = larger(peak, larger(load(scores + i), load(scores + i + LANES)));
+    return max_of(peak);
+}
+
+// Stages the scores' weights as a row of a tile with `height`, and returns their total.
+INLINE float weigh(i64 dtype, char *staged, i64 height, const float *scores, i64 count, float peak,
+                   float scale) {
+    const vec shift = splat(peak == -INFINITY ? 0 : peak), rate = splat(scale * (float)M_LOG2E);
+    vec total = {0};
+    for (i64 i = 0; i < count; i += CHUNK, staged += height * staged_chunk_bytes(dtype))
+        UNROLL for (int j = 0; j < CHUNK; j += LANES) {
+            vec weight = decay(load(scores + i + j) - shift, rate);
+            total += weight;
+            put(staged_dtype(dtype), staged, j, CHUNK, weight);
+        }
+    return sum_of(total);
 }
 
 // The partials of a tile of rows over one segment.
@@ -95,12 +100,18 @@ static void attend_tile(const Attention *job, const Group *group, Range rows, co
 
     const float scale = layer->scale * layer->key_scale;
     i64 position = group->first_position + rows.first / job->heads_per_kv;
+    // Apart, so that no row waits for its own peak.
+    float peaks[TILE_ROWS];
     for (i64 r = 0, head = rows.first % job->heads_per_kv; r < height; r++) {
         Range keys = visible_from(layer, position);
-        Range seen = {keys.first - start, keys.end - start};
-        weigh(scores[r], count, seen, scale, partial_at(job, partials, r));
-        stage_row(value_dtype, (char *)weights, r, height, F32, (char *)scores[r], count);
+        peaks[r] = hide_unseen(scores[r], count, (Range){keys.first - start, keys.end - start});
         if (++head == job->heads_per_kv) head = 0, position++;
+    }
+    for (i64 r = 0; r < height; r++) {
+        Partial *partial = partial_at(job, partials, r);
+        char *staged = (char *)weights + r * staged_chunk_bytes(value_dtype);
+        partial->peak = peaks[r] * scale;
+        partial->total = weigh(value_dtype, staged, height, scores[r], count, peaks[r], scale);
     }
 
     Tile pv = {.rows = (char *)weights, .panels = segment->values,

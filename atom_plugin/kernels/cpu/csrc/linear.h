@@ -10,20 +10,10 @@ enum {
     BLOCK_CHUNKS = 24,
     BLOCK_COLUMNS = 256,
     SUMS_STEP = BLOCK_COLUMNS + 16,  // padded, so that rows fall in different cache sets
-    TASKS_PER_THREAD = 4,            // something to take over from a thread that is held up
-    MIN_TASK_WORK = 1 << 17,         // multiplications, or weights read when there is one row
+    TASKS_PER_THREAD = 8,            // something to take over from a thread that is held up
+    MIN_TASK_WORK = 1 << 16,         // multiplications, or weights read when there is one row
     STREAM_AHEAD = 1024,             // bytes, in each panel
 };
-
-// A decode step reads each weight once, and would flush the host's code and data from the caches.
-// A non-temporal prefetch avoids that. It has been measured only on AMD, and Intel's bypasses L2.
-INLINE bool streams_past_caches(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-}
 
 // Rows that are multiplied by one matrix. Several slabs, such as experts, can share a job.
 typedef struct {

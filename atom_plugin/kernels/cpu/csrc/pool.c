@@ -8,7 +8,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -20,6 +19,8 @@ enum {
     NEIGHBOURS = 3,         // whose tasks a worker looks at once its own are done
     // Longer than the gaps within a step, and far shorter than the host's work between steps.
     SPIN_NANOSECONDS = 100000,
+    FETCHED_PER_SPIN = 512,    // bytes
+    MOST_FETCHED = 128 << 10,  // so that it is still in L2 when it is wanted
 };
 
 // A number that threads can wait on.
@@ -41,6 +42,26 @@ static Share shares[MAX_THREADS];
 static Signal jobs_posted, tasks_left;
 static Task current_task;
 static const void *current_job;
+static _Alignas(64) struct {
+    const char *_Atomic memory;
+    _Atomic i64 bytes;
+} expected;
+
+// Keeps memory busy while a thread is not. Returns whether anything was left to fetch.
+static bool fetch_expected(void) {
+    static _Thread_local const char *memory, *next, *end;
+    if (memory != expected.memory) {
+        memory = expected.memory;
+        const i64 share = expected.bytes / in_use;
+        next = memory + this_thread * share;
+        end = next + (share < MOST_FETCHED ? share : MOST_FETCHED);
+    }
+    if (next >= end) return false;
+    for (const char *stop = next + FETCHED_PER_SPIN; next < stop; next += 64)
+        if (streams_past_caches()) __builtin_prefetch(next, 0, 0);
+        else __builtin_prefetch(next, 0, 2);
+    return true;
+}
 
 static i64 nanoseconds(void) {
     struct timespec now;
@@ -50,6 +71,7 @@ static i64 nanoseconds(void) {
 
 static void wait_for_change(Signal *signal, unsigned seen) {
     for (i64 spins = 1, deadline = 0; atomic_load(&signal->value) == seen; spins++) {
+        if (fetch_expected()) continue;
 #ifdef __x86_64__
         __builtin_ia32_pause();
 #endif
@@ -157,6 +179,11 @@ void pool_run(Task task, const void *job, i64 count) {
     work(threads);
     for (unsigned left; (left = atomic_load(&tasks_left.value));)
         wait_for_change(&tasks_left, left);
+}
+
+void pool_expect(const char *memory, i64 bytes) {
+    atomic_store_explicit(&expected.bytes, bytes, memory_order_relaxed);
+    atomic_store_explicit(&expected.memory, memory, memory_order_release);
 }
 
 void *pool_workspace(i64 bytes) {

@@ -1,5 +1,7 @@
 // The threads, and the scratch memory that they share.
 #pragma once
+#include <stdbool.h>
+
 #include "abi.h"
 
 typedef void (*Task)(const void *job, i64 index);
@@ -12,6 +14,19 @@ i64 pool_threads(void);
 
 // Runs task(job, i) for every i below `count`. A thread takes neighbouring ones where it can.
 void pool_run(Task task, const void *job, i64 count);
+
+// A hint: threads that have to wait meanwhile fetch the start of their share of this.
+void pool_expect(const char *memory, i64 bytes);
+
+// A decode step reads each weight once, and would flush the host's code and data from the caches.
+// A non-temporal prefetch avoids that. It has been measured only on AMD, and Intel's bypasses L2.
+static inline bool streams_past_caches(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
 
 // Aligned memory that is valid until the next call, or NULL.
 void *pool_workspace(i64 bytes);

@@ -26,9 +26,19 @@ const Op *atom_tier(const char *isa) {
     return strcmp(isa, "portable") ? NULL : portable_ops;
 }
 
+static void expect_next_weights(const Call *call, const Call *end) {
+    while (call < end && call->op != LINEAR) call++;
+    if (call == end) return;
+    const Linear *next = call->arguments;
+    pool_expect(next->weights.panels, next->weights.bytes);
+}
+
 Error atom_run(const Op *tier, i64 threads, const Call *calls, i64 count) {
     Error error = pool_enter(threads);
-    for (i64 i = 0; i < count && !error; i++) error = tier[calls[i].op](calls[i].arguments);
+    for (i64 i = 0; i < count && !error; i++) {
+        if (calls[i].op == LINEAR) expect_next_weights(calls + i + 1, calls + count);
+        error = tier[calls[i].op](calls[i].arguments);
+    }
     pool_leave();
     return error;
 }

@@ -136,7 +136,7 @@ INLINE const char *const *decode_rows(const int dtype, Decoded *decoded, const c
     return decoded->rows;
 }
 
-// A step's first segments have had no product to be fetched during.
+// For what the product before has not fetched: it may have been short, or there was none.
 INLINE void fetch_rows(const Layer *layer, const SegmentRows *rows, i64 first) {
     const i64 bytes = layer->head_dim * size_of(layer->cache_dtype);
     for (i64 i = first; i < min(first + LANES, rows->count); i++)

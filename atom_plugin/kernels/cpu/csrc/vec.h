@@ -58,9 +58,9 @@ INLINE float sum_of(vec v) {
 }
 
 INLINE float max_of(vec v) {
-    float most = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
-    return most;
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) v[i] = v[i + half] > v[i] ? v[i + half] : v[i];
+    return v[0];
 }
 
 #endif
@@ -87,6 +87,18 @@ INLINE vec exponential(vec x) {
     UNROLL for (int i = 0; i < 7; i++) series = madd(series, r, splat(taylor[i]));
     vec two_to_n = (vec)(((words)shifted + 127) << 23);
     return (vec)(~(x < -80.f) & (mask)(series * two_to_n));
+}
+
+// 2^(x * rate), for products of at most 0: a cheaper `exponential`, within three ulps.
+INLINE vec decay(vec x, vec rate) {
+    const float ROUNDER = 0x1.8p23f + 127;  // and this one adds the exponent's bias
+    vec shifted = madd(x, rate, splat(ROUNDER));
+    vec r = madd(x, rate, ROUNDER - shifted);
+    static const float minimax[] = {0x1.5bba14p-10f, 0x1.3cea88p-7f, 0x1.c6b752p-5f,
+                                    0x1.ebf9bcp-3f,  0x1.62e42ap-1f, 1};
+    vec series = splat(minimax[0]);
+    UNROLL for (int i = 1; i < 6; i++) series = madd(series, r, splat(minimax[i]));
+    return (vec)(~(shifted < ROUNDER - 115) & (mask)(series * (vec)((words)shifted << 23)));
 }
 
 // Transposes a square of LANES vectors, as 32-bit words.

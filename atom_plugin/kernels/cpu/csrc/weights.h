@@ -13,9 +13,8 @@ INLINE i64 units_of(const Weights *w) { return ceil_div(w->outputs, w->gated ? P
 
 // Of matrices that are packed one after another.
 INLINE Weights nth_matrix(Weights w, i64 n) {
-    i64 columns = n * units_of(&w) * UNIT;
-    w.panels += columns / PANEL * panel_bytes_of(&w);
-    if (w.bias) w.bias += columns;
+    w.panels += n * w.bytes;
+    if (w.bias) w.bias += n * units_of(&w) * UNIT;
     if (w.rounding.scale) w.rounding.scale += n;
     return w;
 }
