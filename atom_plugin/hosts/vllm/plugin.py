@@ -4,6 +4,7 @@ vLLM only logs a failure to import this, so it imports little until it is called
 """
 
 import functools
+import sys
 from typing import Any
 
 from atom_plugin import activation
@@ -25,6 +26,8 @@ def platform() -> str | None:
             return "atom_plugin.hosts.vllm.gpu_platform.AtomGpuPlatform"
     except AtomError as error:
         raise SystemExit(str(error)) from None
+    # Kernels for NVIDIA cards, on which vLLM would spend 45 MiB a process if it found them.
+    sys.modules.setdefault("b12x", None)  # type: ignore[arg-type]
     return "atom_plugin.hosts.vllm.platform.AtomPlatform"
 
 
