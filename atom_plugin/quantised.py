@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 SMALLEST_SCALE = 2.0**-126  # that of a group of zeros
 
 
@@ -111,8 +110,10 @@ class Quantised:
         scales = self.scales
         if self.element is Element.FP4:
             nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
-            sizes = torch.tensor(_FP4_SIZES, dtype=torch.float32, device=nibbles.device)
-            values = torch.cat([sizes, -sizes])[nibbles.int()]
+            # Moved into FP8's fields, the bits mean a 64th of their value.
+            values = ((nibbles & 7) << 2 | (nibbles & 8) << 4).view(
+                torch.float8_e4m3fn
+            ).float() * 64
             scales = scales.view(torch.float8_e8m0fnu).float()
         else:
             stored = torch.int8 if self.element is Element.INT8 else torch.float8_e4m3fn

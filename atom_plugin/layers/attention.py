@@ -2,21 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, KVCache
-from atom_plugin.kernels.interface import CacheWriter, Plan
+from atom_plugin.kernels.interface import Attention, CacheWriter, Plan
 from atom_plugin.layers.builder import Builder
 from atom_plugin.weights.sharding import head_shares
 
+Kernel = TypeVar("Kernel", bound=CacheWriter)
 
-class CachingLayer:
+
+class CachingLayer(Generic[Kernel]):
     """What a host sees of a layer that needs KV memory."""
 
     spec: AttentionSpec
-    kernel: CacheWriter
+    kernel: Kernel
     binding: tuple[KVCache, Plan] | None = None
     helpers: Sequence["CachingLayer"] = ()  # parts of it with a cache of their own
 
@@ -27,7 +30,7 @@ class CachingLayer:
         return self.binding
 
 
-class SelfAttention(CachingLayer):
+class SelfAttention(CachingLayer[Attention]):
     """It is given the whole model's `spec`, and keeps this rank's."""
 
     def __init__(
@@ -58,7 +61,7 @@ class SelfAttention(CachingLayer):
         if sinks:
             view = build.checkpoint.view(f"{name}.sinks", spec.heads)
             own_sinks = build.checkpoint.load(view[heads], torch.float32)
-        self.kernel = self._attention = build.backend.attention(self.spec, own_sinks)
+        self.kernel = build.backend.attention(self.spec, own_sinks)
         self._rotary = rotary
         parts = (
             build.projection(f"{name}.{part}_proj", whole, hidden, qkv_bias, rows)
@@ -85,5 +88,5 @@ class SelfAttention(CachingLayer):
         for norm, heads in zip(self._head_norms, (q, k), strict=False):
             norm(heads, heads)
         self.kernel.rotate_and_cache(q, k, v, self._rotary, *self.bound)
-        self._attention.run(attended, q, *self.bound)
+        self.kernel.run(attended, q, *self.bound)
         self._project_out(out, attended)

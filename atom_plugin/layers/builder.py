@@ -61,19 +61,17 @@ class Builder:
         inputs: int,
         bias: bool = False,
         rows: slice | list[int] = _ALL,
+        as_stored: bool = False,
     ) -> Projection:
         """A projection that gives this rank the outputs in `rows`."""
-        weight = self.matrices.load(self.matrices.view(f"{name}.weight", outputs, inputs)[rows])
+        stored = self.matrices.view(f"{name}.weight", outputs, inputs)
+        weight = self.matrices.load(stored[rows], as_stored)
         view, load = self.checkpoint.view, self.checkpoint.load
         return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
 
     def scorer(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
         """A small projection that a choice hangs on, which we therefore never quantise."""
-        if self.matrices.scheme(f"{name}.weight"):
-            return self.projection(name, outputs, inputs, bias)
-        take = self.checkpoint.take
-        weight = take(f"{name}.weight", outputs, inputs)
-        return Projection(weight, take(f"{name}.bias", outputs) if bias else None)
+        return self.projection(name, outputs, inputs, bias, as_stored=True)
 
     def partial_projection(
         self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from atom_plugin.kernels import interface
 from atom_plugin.layers.attention import CachingLayer
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.rotary import in_halves
@@ -27,16 +28,16 @@ def selection(build: Builder, top: int) -> Tensor:
     return build.buffer("selected keys", top, torch.int32)
 
 
-class Indexer(CachingLayer):
+class Indexer(CachingLayer[interface.Indexer]):
     """The published scores have a positive factor, which we leave out: it changes no choice."""
 
     def __init__(self, build: Builder, name: str, shape: IndexerShape, rotary: Tensor) -> None:
         backend, heads, width = build.backend, shape.heads, shape.width
         self.spec = build.spec(name, heads, 1, width, 1.0, latent=0, top=shape.top)
-        self.kernel = self._indexer = backend.indexer(self.spec)
+        self.kernel = backend.indexer(self.spec)
         self._rotary = rotary
-        order = in_halves(width, 0, rotary.shape[1] * shape.interleaved)
-        rows = [head * width + i for head in range(heads) for i in order]
+        rows = in_halves(width, 0, rotary.shape[1] * shape.interleaved, range(heads))
+        order = rows[:width]
         self._project_query = backend.linear(
             build.projection(f"{name}.wq_b", heads * width, shape.query_rank, rows=rows)
         )
@@ -64,4 +65,4 @@ class Indexer(CachingLayer):
         self._key_norm(key, key)
         self._weigh_heads(weights, x)
         self.kernel.rotate_and_cache(q, key, None, self._rotary, *self.bound)
-        self._indexer.select(selected, q, weights, *self.bound)
+        self.kernel.select(selected, q, weights, *self.bound)

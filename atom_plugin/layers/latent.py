@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atom_plugin.kernels.interface import Linear, Projection
+from atom_plugin.kernels.interface import Attention, Linear, Projection
 from atom_plugin.layers.attention import CachingLayer
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.indexer import Indexer, selection
@@ -35,7 +35,7 @@ class LatentShape:
     top: int | None  # attend only to the keys that the last indexer selected
 
 
-class LatentAttention(CachingLayer):
+class LatentAttention(CachingLayer[Attention]):
     def __init__(
         self, build: Builder, name: str, shape: LatentShape, rotary: Tensor, indexer: Indexer | None
     ) -> None:
@@ -44,7 +44,7 @@ class LatentAttention(CachingLayer):
         owned, _ = head_shares(shape.heads, 1, build.ranks.rank, build.ranks.size)
         heads, key = owned.stop - owned.start, shape.rank + shape.rotated
         self.spec = build.spec(name, heads, 1, key, shape.scale, latent=shape.rank, top=shape.top)
-        self.kernel = self._attention = build.backend.attention(self.spec)
+        self.kernel = build.backend.attention(self.spec)
         self._read_inputs(name, owned)
         self._read_expansion(f"{name}.kv_b_proj.weight", owned)
         values = slice(owned.start * shape.value, owned.stop * shape.value)
@@ -86,7 +86,7 @@ class LatentAttention(CachingLayer):
         self._build.backend.copy(heads(latent_q)[..., rank:], heads(q)[..., plain:])
         self.kernel.rotate_and_cache(latent_q, key, None, self._rotary, *self.bound)
         selected = None if self._selected is None else self._selected[: len(x)]
-        self._attention.run(latent_out, latent_q, *self.bound, selected)
+        self.kernel.run(latent_out, latent_q, *self.bound, selected)
         self._out_of_latent(heads(attended), heads(latent_out))
         self._project_out(out, attended)
 
@@ -95,8 +95,8 @@ class LatentAttention(CachingLayer):
         width, key = shape.plain + shape.rotated, shape.rank + shape.rotated
 
         def queries(part: str, inputs: int) -> Projection:
-            order = in_halves(width, shape.plain, shape.rotated * shape.interleaved)
-            rows = [head * width + i for head in range(heads.start, heads.stop) for i in order]
+            own = range(heads.start, heads.stop)
+            rows = in_halves(width, shape.plain, shape.rotated * shape.interleaved, own)
             return build.projection(f"{name}.{part}", shape.heads * width, inputs, rows=rows)
 
         if shape.query_rank:

@@ -38,14 +38,15 @@ def rotary_table(rope: Rope, width: int, context: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin_()], dim=1).mul_(gain)
 
 
-def in_halves(width: int, start: int, interleaved: int) -> list[int]:
-    """The order of a head's features in which our kernels rotate the right pairs.
+def in_halves(width: int, start: int, interleaved: int, heads: range = range(1)) -> list[int]:
+    """The order of these heads' features in which our kernels rotate the right pairs.
 
     From `start`, the checkpoint has `interleaved` features that are paired with their neighbours.
     Queries and keys are reordered alike, so their product stays the same.
     """
     end = start + interleaved
-    return [*range(start), *range(start, end, 2), *range(start + 1, end, 2), *range(end, width)]
+    order = [*range(start), *range(start, end, 2), *range(start + 1, end, 2), *range(end, width)]
+    return [head * width + i for head in heads for i in order]
 
 
 def yarn_gain(rope: Rope, weight: float) -> float:

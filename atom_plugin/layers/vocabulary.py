@@ -1,7 +1,5 @@
 """The embedding, which every rank holds whole, and the head, which the ranks divide."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -29,9 +27,8 @@ class EmbeddingAndHead:
                 )
             del views[1]
         # An embedding of its own is read a row at a time, so quantising it would gain no speed.
-        plain = len(views) > 1 and isinstance(table, Tensor)
-        load: Any = build.checkpoint.load if plain else matrices.load
-        self._head = embedding = vocabulary(load(table), logit_scale)
+        table = matrices.load(table, as_stored=len(views) > 1)
+        self._head = embedding = vocabulary(table, logit_scale)
         self.embed = embedding.embed
         if len(views) > 1 or build.ranks.size > 1:
             first = build.ranks.rank * self._rows

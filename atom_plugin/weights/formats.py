@@ -20,7 +20,6 @@ class ForeignFormat(AtomError):
 
     def __init__(self, name: str) -> None:
         super().__init__(f"the quantisation format {name} is not supported")
-        self.name = name
 
 
 @dataclass(frozen=True)

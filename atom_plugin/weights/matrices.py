@@ -52,11 +52,14 @@ class Matrices:
             scheme.element, codes, scales, scheme.group, dtype, scheme.rounding, static
         )
 
-    def load(self, view: Weight) -> Weight:
+    def load(self, view: Weight, as_stored: bool = False) -> Weight:
+        """`as_stored` exempts it from INT8 at load."""
         load = self._checkpoint.load
         if isinstance(view, Quantised):
             return view.changed(lambda part: load(part, part.dtype))
-        return to_int8(load(view), _INT8_GROUP) if self._format.int8_at_load else load(view)
+        if self._format.int8_at_load and not as_stored:
+            return to_int8(load(view), _INT8_GROUP)
+        return load(view)
 
     def cache_scales(self, attention: str, in_use: bool) -> tuple[float, float]:
         """Of an FP8 cache's keys and values: 1 where the checkpoint has none."""

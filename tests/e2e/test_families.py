@@ -24,7 +24,8 @@ def check_against_transformers(server, family):
     assert (server.active["backend"], server.active["model"]) == ("cpu", FAMILIES[family][0])
     start, rng = checks.prompt(40), random.Random(0)
     prompts = [start * (n % 2) + checks.prompt(rng.randrange(1, 60), n) for n in range(16)]
-    outputs = server.generate_together([{"prompt": each, "max_tokens": 64} for each in prompts])
+    lengths = {"max_tokens": 64, "ignore_eos": False}  # or SGLang 1.0 would never preempt them
+    outputs = server.generate_together([{"prompt": each, **lengths} for each in prompts])
     wait_until(lambda: server.metrics().get(launcher().PREEMPTIONS))
     for _ in range(2):
         prompts.append(prompts[1])

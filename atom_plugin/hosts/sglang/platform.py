@@ -45,6 +45,7 @@ class OurChoices:
 
 class AtomPlatform(OurChoices, CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
+    kv_budget = 0  # bytes, once we have chosen it
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         super().apply_server_args_defaults(server_args)
@@ -105,5 +106,6 @@ def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> i
     budget = kv_memory.default_budget(asked.tp_size) * (2 if asked.max_total_tokens else 1)
     # Every rank must come to the same number of tokens.
     budgets = HostRanks(seams.RANKS.resolve()()).all_gather(torch.tensor([[budget]]))
-    logger.info("atom: the KV cache may take %.2f GiB", int(budgets.min()) / 2**30)
-    return int(budgets.min())
+    AtomPlatform.kv_budget = budget = int(budgets.min())
+    logger.info("atom: the KV cache may take %.2f GiB", budget / 2**30)
+    return budget

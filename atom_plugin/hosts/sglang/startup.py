@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
@@ -61,10 +60,8 @@ def _warn_if_context_is_lowered(runner: Any) -> None:
     asked, wanted = get_server_args(), runner.model_config.context_len
     sized_by_us = asked.mem_fraction_static is None and asked.max_total_tokens is None
     if sized_by_us and not on_gpu() and runner.max_total_num_tokens < wanted:
-        budget = int(
-            np.sum(runner.token_to_kv_pool.get_kv_size_bytes())
-        )  # one size, or K's and V's
-        kv_memory.warn_of_shorter_context(wanted, runner.max_total_num_tokens, budget)
+        fits = runner.max_total_num_tokens
+        kv_memory.warn_of_shorter_context(wanted, fits, platform.AtomPlatform.kv_budget)
 
 
 def _lower_context_in_front_end(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
