@@ -7,9 +7,9 @@ import sys
 from collections import defaultdict
 
 from ci.bench.contenders import US, US_ON_SGLANG
-from ci.bench.workloads import SIXTEEN, WARM_UP
+from ci.bench.workloads import ONE, TRIAL, WARM_UP
 
-_HOPELESS = 0.4  # of its family's best with 16 clients: its long prompts would take many minutes
+_HOPELESS = 0.4  # of its family's best in the trial: many prompt tokens would take it many minutes
 
 
 def measure(candidates, model, workloads, rounds):
@@ -30,18 +30,22 @@ def measure(candidates, model, workloads, rounds):
 
     with contextlib.ExitStack() as everything:
         for each in candidates:
+            if each.worth_it_if and each.worth_it_if.name not in running:
+                continue
             print(f"starting {each.name}", file=sys.stderr)
             running[each.name] = everything.enter_context(contextlib.ExitStack())
             running[each.name].enter_context(each.serving())
             WARM_UP.run(each, model, 0)
+            if each.takes(TRIAL):
+                run(each, TRIAL, 0)
             for workload in filter(each.takes, workloads):
-                if (share_of_best(each, SIXTEEN) or 1) > _HOPELESS:
+                if workload is ONE or (share_of_best(each, TRIAL) or 1) > _HOPELESS:
                     run(each, workload, 0)
             for other in candidates:
                 if other.name in running and not any(leads(other, w) for w in workloads):
                     running.pop(other.name).close()
         # Rounds are interleaved, so that the machine's moods fall on everyone alike.
-        for seed, workload, each in itertools.product(range(1, rounds + 1), workloads, candidates):
+        for workload, seed, each in itertools.product(workloads, range(1, rounds + 1), candidates):
             if leads(each, workload):
                 run(each, workload, seed)
     # The first round only chose the leaders.
@@ -65,7 +69,8 @@ def report(candidates, workloads, scores):
     row("tokens/s", *names, "start-up, s", "idle memory, MiB")
     row(*["---"] * (len(names) + 3))
     for each in candidates:
-        found = (scores.get((each.name, workload)) for workload in workloads)
+        if not any(found := [scores.get((each.name, workload)) for workload in workloads]):
+            continue
         cells = (f"{score:.1f}" if score else "" for score in found)
         row(each.name, *cells, f"{each.start_seconds:.0f}", each.idle_bytes >> 20)
     best = best_of_each_family(candidates, workloads, scores)

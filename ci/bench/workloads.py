@@ -33,7 +33,8 @@ class Workload:
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
                 with http.stream("POST", "/v1/completions", json=body) as reply:
                     pieces = reply.iter_raw()
-                    text, first = next(pieces), time.perf_counter()
+                    # llama.cpp sends keep-alive comments during a long prompt.
+                    text, first = next(p for p in pieces if b"data: " in p), time.perf_counter()
                     # Parsed only at the end, since the client shares the server's cores.
                     text += b"".join(pieces)
                 usage = json.loads(text.split(b"data: ")[-2:][0]).get("usage") or {}
@@ -61,3 +62,4 @@ SIXTEEN = Workload("16 clients", 16, 256, 64)
 FIRST_TOKEN = Workload("prompt of 2,048", 1, 2048, 1, scored="prompt")
 LONG = Workload("decoding at 7,000", 1, 7000, 64, scored="decode")
 WARM_UP = Workload("warm-up", 16, 40, 8)
+TRIAL = Workload("trial", 16, 16, 2)
