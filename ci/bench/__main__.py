@@ -2,27 +2,45 @@
 
 import argparse
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 from ci.bench import memory, perplexity, plot, roofline, scaling, serving, sparse
-from ci.bench.contenders import CORES, CPU, US, contenders, contenders_but_sglang, int8_contenders
+from ci.bench.contenders import (
+    CORES,
+    CPU,
+    SGLANG,
+    US,
+    VLLM,
+    contenders,
+    contenders_but_sglang,
+    int8_contenders,
+)
 from ci.bench.workloads import FIRST_TOKEN, LONG, ONE, SIXTEEN
 from tests.e2e.server import SMOLLM
 
 GRANITE, LARGER = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Its name in the plot, its model, who takes part, in what, and how often.
 COMPARISONS = {
-    "dense": ("SmolLM2-135M", SMOLLM, contenders, (ONE, SIXTEEN, FIRST_TOKEN, LONG), 7),
+    "dense": ("SmolLM2-135M", SMOLLM, contenders, (ONE, SIXTEEN, FIRST_TOKEN, LONG), 5),
     "moe": ("Granite MoE", GRANITE, contenders_but_sglang, (ONE, SIXTEEN), 3),
     "int8": ("SmolLM2-360M, INT8", LARGER, int8_contenders, (ONE, SIXTEEN), 3),
 }
+
+
+def schedulers():
+    for host in (VLLM, SGLANG):
+        subprocess.run([host / "python", "-m", "ci.bench.scheduler", "--rounds", "5"], check=True)
+
+
 ALONE = {
     "roofline": roofline.main,
     "perplexity": lambda: perplexity.main(LARGER),
     "memory": memory.main,
     "scaling": scaling.main,
     "sparse": sparse.main,
+    "scheduler": schedulers,
 }
 
 
@@ -30,7 +48,7 @@ def main():
     parts = [*COMPARISONS, *ALONE]
     parser = argparse.ArgumentParser(prog="ci/benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default: {' '.join(parts)}")
-    parser.add_argument("--rounds", type=int, help="by default 7, or 3 for the larger models")
+    parser.add_argument("--rounds", type=int, help="by default 5, or 3 for the larger models")
     parser.add_argument("--skip", type=re.compile, metavar="REGEX", help="of 'PART server name'")
     parser.add_argument("--plot", type=Path, default=Path("docs/performance.svg"), metavar="FILE")
     args, results = parser.parse_args(), {}

@@ -17,6 +17,7 @@ from huggingface_hub import snapshot_download
 from tests.e2e.server import LOOPBACK, free_port
 
 ENVS = Path(os.environ.get("ENVS", Path(__file__).parents[2] / ".envs"))
+VLLM, SGLANG = ENVS / "vllm-0.35.0/bin", ENVS / "sglang-0.5.23/bin"
 CORES = sorted(os.sched_getaffinity(0))
 SLOTS, CONTEXT, LONGEST = 16, 512, 8192
 US, US_ON_SGLANG = "atom+vllm", "atom+sglang"
@@ -90,12 +91,12 @@ class Contender:
 
 
 def ours(model, *flags, family=US):
-    command = [ENVS / "vllm-0.35.0/bin/vllm", "serve", model, "--plugin", "atom", *flags]
+    command = [VLLM / "vllm", "serve", model, "--plugin", "atom", *flags]
     return Contender(family, "", command)
 
 
 def contenders(model):
-    sglang = [ENVS / "sglang-0.5.23/bin/python", "-m", "sglang.launch_server"]
+    sglang = [SGLANG / "python", "-m", "sglang.launch_server"]
     yield from contenders_but_sglang(model)
     yield Contender(US_ON_SGLANG, "", [*sglang, "--model-path", model, "--plugin", "atom"])
 

@@ -105,6 +105,12 @@ INLINE vec product(const Shape shape, vec weights, vec factor, vec sum) {
     return uses_dot(shape.dtype) ? bf16_dot(weights, factor, sum) : madd(weights, factor, sum);
 }
 
+#if LANES == 8  // Its tile is short enough for the loop's own instructions to count.
+#define EACH_PAIR_OF_CHUNK _Pragma("GCC unroll 2") for (int nth = 0; nth < CHUNK / 2; nth++)
+#else
+#define EACH_PAIR_OF_CHUNK _Pragma("GCC unroll 1") for (const char *end = x + row_bytes; x < end;)
+#endif
+
 // Adds the products of `chunks` of inputs, and moves the tile's pointers past them.
 INLINE void accumulate(const Shape shape, Sums sums, Tile *tile, i64 chunks) {
     const int dtype = shape.dtype, rows = shape.rows, vectors = shape.vectors;
@@ -120,7 +126,7 @@ INLINE void accumulate(const Shape shape, Sums sums, Tile *tile, i64 chunks) {
             upcoming += (vectors * LANES - 1) / PANEL * panel_bytes;
             tile->stream_end = upcoming + panel_bytes;
         }
-        _Pragma("GCC unroll 1") for (const char *end = x + row_bytes; x < end;) {
+        EACH_PAIR_OF_CHUNK {
             UNROLL for (int column = 0; column < vectors * LANES; column += PANEL)
                 UNROLL for (int line = 0; line < pair_bytes(dtype); line += CACHE_LINE) {
                     const char *wanted = upcoming + column / PANEL * panel_bytes + line;
