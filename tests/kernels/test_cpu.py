@@ -266,6 +266,8 @@ def test_a_wrong_buffer_never_reaches_c(out):
 def test_what_is_not_covered_is_declared():
     with pytest.raises(Unsupported, match="576"):
         cpu_backend("portable").attention(AttentionSpec(1, 1, 640, 1.0, torch.float32))
+    with pytest.raises(Unsupported, match="scale must be above 0"):
+        cpu_backend("portable").attention(AttentionSpec(1, 1, 64, -1.0, torch.float32))
     with pytest.raises(Unsupported, match="float64"):
         cpu_backend("portable").linear(Projection(normal(4, 4).double()))
     with pytest.raises(AtomError, match="this CPU has only"):
