@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("atom_plugin/kernels/cpu/csrc")
+SOURCES = Path("src/atom_plugin/kernels/cpu/csrc")
 FLAGS = (SOURCES / "compile_flags.txt").read_text().split()
 
 setup(

@@ -1,4 +1,4 @@
-"""The package works the same however it was installed, away from the checkout."""
+"""The package works the same however it was installed, and the checkout does not hide it."""
 
 import os
 import subprocess
@@ -38,4 +38,4 @@ def test_install(tmp_path, form):
     # -S keeps the editable install out, while the path still has torch.
     path = os.pathsep.join(map(str, [site, Path(torch.__file__).parents[1]]))
     probe = PROBE.format(site=str(site))
-    run(sys.executable, "-S", "-c", probe, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
+    run(sys.executable, "-S", "-c", probe, cwd=ROOT, env=os.environ | {"PYTHONPATH": path})
