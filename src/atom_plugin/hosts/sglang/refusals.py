@@ -1,14 +1,12 @@
-"""What we refuse under SGLang: flags and models at start-up, requests and calls as they come."""
+"""The flags and models that we refuse under SGLang."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 import torch
-from fastapi import HTTPException
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from atom_plugin.errors import AtomError
 from atom_plugin.hosts import ranks
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.sglang import HOST, seams
@@ -86,34 +84,11 @@ _HARMLESS = {
     "kv_cache_dtype": "fp8_e4m3",
 }
 
-# The front end's calls, which would otherwise fail inside the scheduler and end it.
-_CALLS = {
-    Feature.WEIGHT_UPDATES: [
-        *(f"update_weights_from_{source}" for source in ("disk", "tensor", "distributed", "ipc")),
-        *("begin_weight_update", "init_weights_update_group", "get_weights_by_name"),
-        *("check_weights", "init_weights_send_group_for_remote_instance"),
-    ],
-    Feature.SLEEP: ["release_memory_occupation", "resume_memory_occupation"],
-}
-if not seams.BEFORE_1_0:
-    _CALLS[Feature.SLEEP] += ["checkpoint_prepare"]
-
-_REQUEST_FIELDS = {
-    "input_embeds": Feature.PROMPT_EMBEDDINGS,
-    "positional_embed_overrides": Feature.PROMPT_EMBEDDINGS,
-    "return_sampling_mask": Feature.SAMPLING_MASKS,
-}
-
 
 def install() -> None:
     HOST.check(seams.server_field(name) for names in FLAGS.values() for name in names)
-    HOST.check(seams.control_call(name) for names in _CALLS.values() for name in names)
     register_resolution_hook("handle_hardware_runtime_validation")(_check_flags)
     register_resolution_hook("handle_missing_default_values")(_check_model)
-    seams.wrap(seams.VALIDATE_REQUEST, _check_request)
-    for feature, names in _CALLS.items():
-        for name in names:
-            seams.control_call(name).replace(_refusing(feature))
 
 
 def _check_flags(server_args: Any, stock_step: Callable[[Any], None]) -> None:
@@ -176,32 +151,3 @@ def check_host_model(model: torch.nn.Module, layers: Sequence[Any]) -> None:
             ),
         }
     )
-
-
-def _check_request(
-    validate: Callable[..., None], manager: Any, request: Any, input_ids: Any, **kwargs: Any
-) -> None:
-    """SGLang answers a ValueError from here with status 400."""
-    for field, feature in _REQUEST_FIELDS.items():
-        if getattr(request, field, None) not in (None, False):
-            raise ValueError(_message(feature, field))
-    vocabulary = manager.model_config.vocab_size
-    if not input_ids:
-        raise ValueError("the prompt is empty")
-    for token in (min(input_ids), max(input_ids)):
-        if not 0 <= token < vocabulary:
-            raise ValueError(f"token id {token} is out of vocabulary (0 to {vocabulary - 1})")
-    if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= vocabulary:
-        raise ValueError(f"the number of top logprobs must be between 0 and {vocabulary}")
-    validate(manager, request, input_ids, **kwargs)
-
-
-def _refusing(feature: Feature) -> Callable[..., Any]:
-    async def call(*_: Any, **__: Any) -> None:
-        raise HTTPException(400, _message(feature, "this call"))
-
-    return call
-
-
-def _message(feature: Feature, what: str) -> str:
-    return str(AtomError(f"not supported through the plugin: {feature.value} (drop {what})"))

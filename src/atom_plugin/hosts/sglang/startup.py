@@ -14,6 +14,7 @@ from atom_plugin.hosts.sglang import (
     model_config,
     platform,
     refusals,
+    requests,
     sampler,
     seams,
 )
@@ -29,7 +30,7 @@ def install() -> None:
         gpu_platform.install()
     else:
         platform.install()
-    for part in (refusals, model_config, model, kv_pools, sampler):
+    for part in (refusals, requests, model_config, model, kv_pools, sampler):
         part.install()
     seams.wrap(seams.READY, _verify)
     seams.wrap(seams.LAUNCH, _lower_context_in_front_end)

@@ -7,7 +7,7 @@ from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts.vllm import refusals, scheduling
+from atom_plugin.hosts.vllm import refusals, requests, scheduling
 from atom_plugin.models.registry import ARCHITECTURES
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class AtomPlatform(CpuPlatform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        refusals.check_request(params)
+        requests.check_request(params)
 
 
 def sizes_own_cache(config: "VllmConfig") -> bool:
