@@ -12,5 +12,5 @@ def pytest_ignore_collect(collection_path):
         return None
     path = str(collection_path.relative_to(TESTS))
     named = [host for host in ("vllm", "sglang") if host in path]
-    runs_under = named or (["vllm", "sglang"] if path.startswith("e2e") else ["vllm"])
+    runs_under = named or (["vllm", "sglang"] if path.startswith(("e2e", "hosts")) else ["vllm"])
     return None if HOST in runs_under else True

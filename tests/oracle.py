@@ -16,7 +16,12 @@ TEXTS = (
 
 def load(model, dtype=torch.float32, **options):
     options |= {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(model, **options)
+    oracle = AutoModelForCausalLM.from_pretrained(model, **options)
+    # transformers fixes the latent norms' epsilon at 1e-6. Every serving engine takes the config's.
+    for name, module in oracle.named_modules():
+        if name.endswith("_a_layernorm"):
+            module.variance_epsilon = oracle.config.rms_norm_eps
+    return oracle
 
 
 @functools.cache

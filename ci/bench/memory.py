@@ -1,6 +1,6 @@
 """Resident memory beside vLLM's CPU build, each with the same KV cache and all of it written."""
 
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from ci.bench.contenders import ours, vllm_cpu
 from ci.bench.scaling import kv_bytes_per_token
 from ci.bench.workloads import SIXTEEN, WARM_UP

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from ci.bench.contenders import ENVS, gguf
 from ci.evaluation.runner import Runner
 

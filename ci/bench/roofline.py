@@ -10,7 +10,7 @@ import torch
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.interface import Projection
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files
 from ci.evaluation.runner import Runner

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import replace
 
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from ci.bench.contenders import ours
 from ci.bench.workloads import FIRST_TOKEN, SIXTEEN, WARM_UP
 from tests.e2e.server import SMOLLM

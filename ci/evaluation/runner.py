@@ -10,7 +10,7 @@ from torch import Tensor
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Ranks
 from atom_plugin.kernels import paged_cases
 from atom_plugin.kernels.interface import Backend
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.registry import load_model
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from atom_plugin.kernels import selection
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from ci.evaluation.catalogue import Entry
 from ci.evaluation.runner import Runner, Tokens
 from tests.e2e.server import Server

@@ -14,6 +14,7 @@ from atom_plugin.settings import choice
 Mode = Literal["off", "scheduler", "full"]
 
 _NAME = "atom"
+_STEPPED_BACK = "_ATOM_STEPPED_BACK"
 _MODES: dict[str, Mode] = {
     "1": "full",
     "true": "full",
@@ -28,8 +29,22 @@ def mode() -> Mode:
     asked = _MODES[choice("ATOM_PLUGIN", tuple(_MODES)) or "0"]
     if asked == "off" and _named_plugin() == _NAME:
         os.environ["ATOM_PLUGIN"] = "1"
-        return "full"
-    return asked
+        asked = "full"
+    return _MODES[os.environ.get(_STEPPED_BACK, "1")] if asked == "full" else asked
+
+
+def step_back(to: Mode) -> None:
+    """Leave this model to the host, here and in every process that is started for it."""
+    os.environ[_STEPPED_BACK] = "0" if to == "off" else to
+
+
+def has_stepped_back() -> bool:
+    return _STEPPED_BACK in os.environ
+
+
+def step_forward() -> None:
+    """Undo `step_back`, for a program that goes on to another model."""
+    del os.environ[_STEPPED_BACK]
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:

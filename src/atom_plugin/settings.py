@@ -47,9 +47,14 @@ def _seconds(name: str, default: float) -> float:
     return seconds
 
 
+def foreign_variables() -> list[str]:
+    """Those that have our prefix and are not ours, such as ROCm/ATOM's."""
+    return [name for name in os.environ if name.startswith("ATOM_") and name not in _VARIABLES]
+
+
 def _reject_misspelt_names() -> None:
     # Other programs use the prefix too, so only a near miss is taken for a mistake.
-    for name in os.environ:
-        if name.startswith("ATOM_") and name not in _VARIABLES:
-            for meant in difflib.get_close_matches(name, _VARIABLES, n=1, cutoff=0.82):
+    for name in foreign_variables():
+        for meant in difflib.get_close_matches(name, _VARIABLES, n=1, cutoff=0.82):
+            if abs(len(name) - len(meant)) < 3:  # unlike ROCm/ATOM's ATOM_V4_BACKEND
                 raise AtomError(f"{name} is not a setting. Did you mean {meant}?")

@@ -7,14 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 from atom_plugin import machine
 from atom_plugin.cli import main
+from atom_plugin.hosts import hand_over
 from atom_plugin.kernels import selection
 from tests.e2e.server import SMOLLM
 from tests.hosts.forks import config_only
-from tests.models.families import FAMILIES, save
+from tests.hosts.quantised_configs import AWQ
+from tests.models.families import FAMILIES, edit_config, save
 from tests.models.test_checkpoint import UP, rewrite
 
 
@@ -46,7 +49,7 @@ def test_a_model_on_the_hub_with_no_download_of_weights(tmp_path):
         assert fact in text
     assert "weights GiB 0.25" in text and "kv bytes per token 23040" in text
     assert f"vllm serve {SMOLLM} --plugin atom" in text and text.endswith("Ready to serve.")
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 10**6
+    assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors*"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -84,6 +87,56 @@ def test_a_damaged_checkpoint(doctor, tmp_path):
     assert "truncated" in only_error(doctor(tmp_path))
 
 
+@pytest.mark.parametrize(
+    "changes, cause, fix",
+    [
+        ({"rope_parameters": None, "rope_theta": 0}, "rope_theta=0", "correct the config"),
+        ({"rope_parameters": None, "rope_theta": "10000"}, "rope_theta='10000'", "correct the"),
+        ({"rms_norm_eps": -1e-5}, "rms_norm_eps", "correct the config"),
+        ({"architectures": None}, "lists no architectures", '["LlamaForCausalLM"]'),
+        ({"quantization_config": AWQ}, "format awq", "--quantization atom_int8"),
+    ],
+)
+def test_a_faulty_config_gets_its_own_fix(doctor, tmp_path, changes, cause, fix):
+    (finding,) = doctor(edit_config(save(tmp_path, "llama"), **changes))["findings"]
+    assert cause in finding["cause"] and fix in finding["fix"]
+
+
+def test_a_damaged_tokenizer_or_index(doctor, tmp_path):
+    save(tmp_path, "llama", shard_size="50kB")
+    os.truncate(tmp_path / "tokenizer.json", 1000)
+    assert "tokenizer.json is truncated" in only_error(doctor(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    assert "has no tokenizer" in only_error(doctor(tmp_path))
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    assert "names no files" in only_error(doctor(tmp_path))
+
+
+def test_offline_it_checks_the_cached_tensors(doctor, tmp_path, monkeypatch):
+    cached = tmp_path / "models--some--llama"
+    snapshot = save(cached / "snapshots" / ("a" * 40), "llama")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert doctor("some/llama")["findings"] == []
+    rewrite(snapshot, {UP: None})
+    assert UP in only_error(doctor("some/llama"))
+
+
+def test_on_a_gpu_a_model_that_is_not_ours_is_the_hosts(doctor, tmp_path, monkeypatch):
+    monkeypatch.setattr(hand_over, "on_gpu", lambda: True)
+    save(tmp_path, "llama")
+    report = doctor(config_only(tmp_path, "Gemma2ForCausalLM", "gemma2"))
+    assert report["ok"] and "as without the plugin" in report["findings"][0]["cause"]
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"atom-plugin {importlib.metadata.version('atom-plugin')}\n"
+
+
 def test_too_little_memory(doctor, tmp_path, monkeypatch):
     save(tmp_path, "llama", max_position_embeddings=10**6)
     monkeypatch.setattr(machine, "free_memory", lambda: 10**8)
@@ -113,5 +166,9 @@ def test_an_untested_host_and_none(doctor, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: installed(name) + ".1")
     report = doctor()
     assert report["ok"] and "untested" in report["hosts"]["vllm"]
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: installed(f"no-{name}"))
+    monkeypatch.setattr(
+        importlib.metadata,
+        "version",
+        lambda name: installed(name if "atom" in name else f"no-{name}"),
+    )
     assert "neither vLLM nor SGLang" in only_error(doctor())

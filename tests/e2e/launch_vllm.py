@@ -11,6 +11,7 @@ def command(options, port, scratch):
     """The command line, and the variables that it needs."""
     argv = [options.bin / "vllm", "serve", options.model]
     argv += ["--host", "127.0.0.1", "--port", port, "--enable-prompt-tokens-details"]
+    argv += ["--shutdown-timeout", 120]  # SGLang drains by default
     if options.activation == "flag":
         argv += ["--plugin", "atom"]
     elif options.activation == "config":

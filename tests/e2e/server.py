@@ -171,13 +171,16 @@ class Server:
 
 
 def refusal(**options):
-    """The log of a server that must stop during start-up."""
+    """The last line of a server that must stop during start-up."""
     server = Server(**options)
     try:
         wait_until(lambda: not server.processes() or server.health() == 200)
         refused = not server.processes() and server.process.wait() != 0
         assert refused, f"it was not refused:\n{server.log[-6000:]}"
-        return server.log
+        assert "Traceback" not in server.log, server.log[-6000:]
+        last_words = server.log.splitlines()[-1]
+        assert last_words.count("atom: ") == 1, server.log[-6000:]
+        return last_words
     finally:
         server.kill()
 

@@ -1,5 +1,7 @@
 """The tokens that come over HTTP are the right ones."""
 
+import signal
+
 import pytest
 import torch
 
@@ -30,10 +32,12 @@ def test_fp32_equals_transformers_and_a_killed_engine_ends_the_server(fp32_serve
     check_losing_the_engine_ends_the_server(fp32_server, kill=True)
 
 
-def test_an_architecture_that_we_lack_falls_back_with_one_warning(fallback_server):
+def test_a_fallback_gets_one_warning_and_a_killed_server_leaves_no_engine(fallback_server):
     assert fallback_server.options.model == GPT2
     check_against_transformers(fallback_server)
     assert fallback_server.log.count("atom: we have no GPT2LMHeadModel") == 1
+    fallback_server.process.kill()
+    assert fallback_server.wait_for_exit() == -signal.SIGKILL
 
 
 def test_bf16_equals_the_model_with_no_host(server):

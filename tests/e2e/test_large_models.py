@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from ci.evaluation.runner import Runner
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as checks

@@ -6,9 +6,10 @@ from pathlib import Path
 import psutil
 import pytest
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
 
 from tests.e2e.server import SMOLLM, Server, refusal
+from tests.models.families import save
+from tests.models.test_checkpoint import UP, rewrite
 
 
 def test_an_unknown_plugin():
@@ -17,6 +18,10 @@ def test_an_unknown_plugin():
 
 def test_a_misspelt_setting():
     assert "ATOM_BACKEND='cpuu' is not one of" in refusal(env={"ATOM_BACKEND": "cpuu"})
+
+
+def test_a_refused_flag():
+    assert "LoRA (drop --enable-lora)" in refusal(args=("--enable-lora",))
 
 
 @pytest.fixture
@@ -33,12 +38,18 @@ def test_a_truncated_checkpoint(checkpoint):
 
 
 @pytest.mark.slow
-def test_an_incomplete_checkpoint(checkpoint):
-    tensors = load_file(checkpoint / "model.safetensors")
-    del tensors["model.layers.7.mlp.up_proj.weight"]
-    save_file(tensors, checkpoint / "rest")
-    (checkpoint / "rest").replace(checkpoint / "model.safetensors")
-    assert "lacks the tensor model.layers.7.mlp.up_proj.weight" in refusal(model=str(checkpoint))
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_incomplete_checkpoint(tmp_path, ranks):
+    rewrite(save(tmp_path, "llama"), {UP: None})
+    assert f"lacks the tensor {UP}" in refusal(model=str(tmp_path), ranks=ranks)
+
+
+@pytest.mark.slow
+def test_a_missing_tokenizer(checkpoint):
+    (checkpoint / "tokenizer.json").unlink()
+    for name in ("vocab.json", "merges.txt"):
+        (checkpoint / name).unlink(missing_ok=True)
+    assert "has no tokenizer" in refusal(model=str(checkpoint))
 
 
 @pytest.mark.slow

@@ -1,10 +1,31 @@
 """Start-up tests each need a fresh process, but importing a host is the cost. So they fork one."""
 
 import contextlib
+import importlib
+import logging
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import transformers
+
+from atom_plugin.log import logger
+from tests.conftest import HOST
+
+
+def starter():
+    return importlib.import_module(f"tests.hosts.start_{HOST}")
+
+
+@contextlib.contextmanager
+def logged():
+    """Gives a list that collects what the plugin logs."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ each_refusal = pytest.mark.parametrize(
     "family, method, flags, cause",
     [
         (LLAMA, AWQ, "", "format awq is not supported"),
-        (LLAMA, None, "--quantization fp8", "only to atom_int8: drop --quantization fp8"),
+        (LLAMA, None, "--quantization fp8", "only to atom_int8.* drop --quantization fp8"),
         (LLAMA, FP8, "--quantization atom_int8", "already in fp8"),
         (GPT2, FP8, "", "we have no GPT2LMHeadModel"),
         (GPT2, None, "--quantization atom_int8", "we have no GPT2LMHeadModel"),

@@ -12,45 +12,11 @@ import pytest
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature
 from atom_plugin.hosts.sglang import seams
-from tests.e2e.server import LOOPBACK
-from tests.hosts.forks import config_only, forks_of
+from tests.hosts.forks import config_only
 from tests.hosts.quantised_configs import each_refusal, quantised
+from tests.hosts.start_sglang import resolved_flags
 
 SUPPORTED = re.escape("Supported versions: 0.5.23, 1.0.1")
-
-
-@pytest.fixture(scope="module")
-def in_sglang():
-    with forks_of(_import_sglang) as run:
-        yield run
-
-
-def _import_sglang():
-    os.environ.update(LOOPBACK, ATOM_PLUGIN="1", SGLANG_EXTERNAL_MODEL_PACKAGE="atom_plugin.hosts")
-    for seam in seams.SHELL:
-        seam.resolve()
-    import atom_plugin.hosts.sglang.scheduler
-    import atom_plugin.hosts.sglang.startup  # noqa: F401
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return config_only(tmp_path_factory.mktemp("llama"), "LlamaForCausalLM")
-
-
-def _resolve(model, flags="", env=()):
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import prepare_server_args
-
-    os.environ.update(env)
-    load_plugins()
-    server_args = prepare_server_args(["--model-path", model, "--plugin", "atom", *flags.split()])
-    server_args.resolve_once()
-    return {
-        name: value
-        for name, value in server_args.resolved_dict().items()
-        if isinstance(value, int | str)
-    }
 
 
 _INERT = """
@@ -78,8 +44,8 @@ def test_inert_unless_asked_for():
     subprocess.run([sys.executable, "-c", _INERT], env=env, check=True)
 
 
-def test_defaults(in_sglang, llama):
-    resolved = in_sglang(_resolve, llama)
+def test_defaults(in_host, llama):
+    resolved = in_host(resolved_flags, llama)
     assert resolved["attention_backend"] == resolved["sampling_backend"] == "atom"
     assert resolved["sleep_on_idle"]
     assert resolved["chunked_prefill_size"] > 0
@@ -87,10 +53,10 @@ def test_defaults(in_sglang, llama):
     assert not resolved["disable_overlap_schedule"]
 
 
-def test_flags_override_defaults(in_sglang, llama):
+def test_flags_override_defaults(in_host, llama):
     flags = "--chunked-prefill-size -1 --max-running-requests 7 --page-size 4"
-    resolved = in_sglang(
-        _resolve, llama, f"{flags} --load-format safetensors --quantization unquant"
+    resolved = in_host(
+        resolved_flags, llama, f"{flags} --load-format safetensors --quantization unquant"
     )
     assert resolved["chunked_prefill_size"] == -1
     assert resolved["max_running_requests"] == 7
@@ -104,28 +70,26 @@ def test_flags_override_defaults(in_sglang, llama):
         ("--enable-lora", Feature.LORA),
         ("--disaggregation-mode prefill", Feature.KV_TRANSFER),
         ("--kv-cache-dtype fp8_e5m2", Feature.KV_DTYPE),
-        ("--attention-backend torch_native", Feature.ATTENTION_BACKEND),
         ("--model-impl transformers", Feature.MODEL_IMPLEMENTATION),
         ("--load-format dummy", Feature.LOAD_FORMAT),
-        ("--enable-torch-compile", Feature.COMPILATION),
     ],
 )
-def test_a_refused_flag_is_named(in_sglang, llama, flags, feature):
+def test_a_refused_flag_is_named(in_host, llama, flags, feature):
     with pytest.raises(AtomError, match=re.escape(f"{feature.value} (drop {flags.split()[0]})")):
-        in_sglang(_resolve, llama, flags)
+        in_host(resolved_flags, llama, flags)
 
 
 @each_refusal
-def test_quantisation_that_we_cannot_serve(in_sglang, tmp_path, family, method, flags, cause):
+def test_quantisation_that_we_cannot_serve(in_host, tmp_path, family, method, flags, cause):
     with pytest.raises(AtomError, match=cause):
-        in_sglang(_resolve, quantised(tmp_path, family, method), flags)
+        in_host(resolved_flags, quantised(tmp_path, family, method), flags)
 
 
-def test_tensor_parallel_sizes_that_cannot_be(in_sglang, llama, tmp_path):
+def test_tensor_parallel_sizes_that_cannot_be(in_host, llama, tmp_path):
     with pytest.raises(AtomError, match=r"over 3 ranks.* can: 1, 2, 4, 8, 16, 32$"):
-        in_sglang(_resolve, llama, "--tp-size 3")
+        in_host(resolved_flags, llama, "--tp-size 3")
     with pytest.raises(AtomError, match=re.escape("not ours (drop --tp-size)")):
-        in_sglang(_resolve, config_only(tmp_path, "GPT2LMHeadModel", "gpt2"), "--tp-size 2")
+        in_host(resolved_flags, config_only(tmp_path, "GPT2LMHeadModel", "gpt2"), "--tp-size 2")
 
 
 def _refused_and_known_flags():
@@ -139,8 +103,8 @@ def _refused_and_known_flags():
     return refused, set(parser._option_string_actions)
 
 
-def test_every_refused_flag_is_real_and_documented(in_sglang):
-    refused, known = in_sglang(_refused_and_known_flags)
+def test_every_refused_flag_is_real_and_documented(in_host):
+    refused, known = in_host(_refused_and_known_flags)
     page = (Path(__file__).parents[2] / "docs/features.md").read_text()
     assert refused - known == set()
     assert refused - set(re.findall(r"--[a-z0-9-]+", page)) == set()
@@ -155,11 +119,9 @@ def test_every_refused_flag_is_real_and_documented(in_sglang):
         ("BertModel", "bert", {}, Feature.POOLING),
     ],
 )
-def test_a_refused_model_is_told_why(
-    in_sglang, tmp_path, architecture, model_type, fields, feature
-):
+def test_a_refused_model_is_told_why(in_host, tmp_path, architecture, model_type, fields, feature):
     with pytest.raises(AtomError, match=re.escape(f"{feature.value} (the model needs it)")):
-        in_sglang(_resolve, config_only(tmp_path, architecture, model_type, **fields))
+        in_host(resolved_flags, config_only(tmp_path, architecture, model_type, **fields))
 
 
 def _resolve_after_upgrade(model, seam, reordered):
@@ -169,7 +131,7 @@ def _resolve_after_upgrade(model, seam, reordered):
     else:
         owner, _, name = seam.target.rpartition(".")
         delattr(seams.Seam(owner, "").resolve(), name)
-    _resolve(model)
+    resolved_flags(model)
 
 
 @pytest.mark.parametrize(
@@ -177,9 +139,9 @@ def _resolve_after_upgrade(model, seam, reordered):
     [(seams.KV_BUDGET, False), (seams.SAMPLE, True), (seams.server_field("pp_size"), False)],
     ids=["removed", "reordered", "flag removed"],
 )
-def test_a_moved_seam_is_refused(in_sglang, llama, seam, reordered):
+def test_a_moved_seam_is_refused(in_host, llama, seam, reordered):
     with pytest.raises(SystemExit, match=f"{re.escape(seam.target)} .*{SUPPORTED}"):
-        in_sglang(_resolve_after_upgrade, llama, seam, reordered)
+        in_host(_resolve_after_upgrade, llama, seam, reordered)
 
 
 def _resolve_with_broken_import(model):
@@ -187,12 +149,12 @@ def _resolve_with_broken_import(model):
 
     del shell.startup
     sys.modules[f"{shell.__name__}.startup"] = None
-    _resolve(model)
+    resolved_flags(model)
 
 
-def test_a_failed_import_stops_start_up(in_sglang, llama):
+def test_a_failed_import_stops_start_up(in_host, llama):
     with pytest.raises(SystemExit, match=r"could not be loaded.*sglang\.startup"):
-        in_sglang(_resolve_with_broken_import, llama)
+        in_host(_resolve_with_broken_import, llama)
 
 
 def _resolve_without_hooks(model):
@@ -204,11 +166,11 @@ def _resolve_without_hooks(model):
     ServerArgs(model_path=model, device="cpu").resolve_once()
 
 
-def test_half_a_plugin_stops_start_up(in_sglang, llama):
+def test_half_a_plugin_stops_start_up(in_host, llama):
     with pytest.raises(AtomError, match="SGLANG_PLUGINS"):
-        in_sglang(_resolve_without_hooks, llama)
+        in_host(_resolve_without_hooks, llama)
 
 
-def test_a_misspelt_setting_stops_start_up(in_sglang, llama):
+def test_a_misspelt_setting_stops_start_up(in_host, llama):
     with pytest.raises(SystemExit, match="ATOM_BACKEND='cpuu' is not one of"):
-        in_sglang(_resolve, llama, "", {"ATOM_BACKEND": "cpuu"})
+        in_host(resolved_flags, llama, "", {"ATOM_BACKEND": "cpuu"})

@@ -1,35 +1,12 @@
 """vLLM's real ROCm classes under ours, with only the device queries answered here."""
 
-import os
 import pkgutil
 
 import pytest
 import torch
 
 from atom_plugin.errors import AtomError
-from tests.e2e.server import LOOPBACK
-from tests.gpu.rocm_machine import answer_device_queries
-from tests.hosts.forks import config_only, forks_of
-from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
-from tests.hosts.test_vllm_startup import _config, _who_quantises
-
-
-@pytest.fixture(scope="module")
-def on_rocm():
-    with forks_of(_import_vllm) as run:
-        yield run
-
-
-def _import_vllm():
-    os.environ.update(LOOPBACK, ATOM_PLUGIN="1")
-    answer_device_queries()
-    import vllm.engine.arg_utils
-    import vllm.v1.worker.gpu_worker  # noqa: F401
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return config_only(tmp_path_factory.mktemp("llama"), "LlamaForCausalLM")
+from tests.hosts.start_vllm import resolve
 
 
 def _resolve(model, flags=""):
@@ -40,7 +17,7 @@ def _resolve(model, flags=""):
 
     from atom_plugin.kernels import selection
 
-    config = _config(model, flags)
+    config = resolve(model, flags)
     with set_current_vllm_config(config):
         attention = get_attn_backend(128, torch.bfloat16, "auto")
     worker = pkgutil.resolve_name(config.parallel_config.worker_cls)
@@ -89,8 +66,3 @@ def test_eager_mode_captures_nothing(on_rocm, llama):
 def test_refusals_hold(on_rocm, llama, flag):
     with pytest.raises(AtomError, match=f"drop {flag}"):
         on_rocm(_resolve, llama, flag)
-
-
-def test_another_format_goes_to_vllms_own_model(on_rocm, tmp_path):
-    assert on_rocm(_who_quantises, quantised(tmp_path, LLAMA, AWQ)) == ("vllm", True)
-    assert on_rocm(_who_quantises, quantised(tmp_path, LLAMA, FP8)) == ("atom_plugin", False)

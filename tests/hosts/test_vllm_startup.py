@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,45 +12,15 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature
 from atom_plugin.hosts.vllm import seams
 from tests.e2e.server import LOOPBACK
-from tests.hosts.forks import config_only, forks_of
+from tests.hosts.forks import config_only
 from tests.hosts.quantised_configs import FP8, LLAMA, each_refusal, quantised
+from tests.hosts.start_vllm import resolve, who_serves
 
 FEATURES_PAGE = Path(__file__).parents[2] / "docs/features.md"
 
 
-@pytest.fixture(scope="module")
-def in_vllm():
-    with forks_of(_import_vllm) as run:
-        yield run
-
-
-def _import_vllm():
-    os.environ.update(LOOPBACK, ATOM_PLUGIN="1")
-    import vllm.engine.arg_utils
-    import vllm.entrypoints.launchers.launcher
-    import vllm.v1.core.sched.async_scheduler  # noqa: F401
-
-    for seam in seams.WORKER:
-        seam.resolve()
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return config_only(tmp_path_factory.mktemp("llama"), "LlamaForCausalLM")
-
-
-def _config(model, flags="", env=()):
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    os.environ.update(env)
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    argv = ["--model", model, "--plugin", "atom", "--skip-tokenizer-init", *shlex.split(flags)]
-    return AsyncEngineArgs.from_cli_args(parser.parse_args(argv)).create_engine_config()
-
-
 def _summary(*args):
-    config = _config(*args)
+    config = resolve(*args)
     cache, scheduler = config.cache_config, config.scheduler_config
     return {
         "on": (cache.enable_prefix_caching, scheduler.enable_chunked_prefill),
@@ -61,12 +30,12 @@ def _summary(*args):
     }
 
 
-def test_defaults_and_the_flags_that_override_them(in_vllm, llama):
+def test_defaults_and_the_flags_that_override_them(in_host, llama):
     defaults = {"on": (True, True), "async": True, "fits context": True, "kv bytes": None}
-    assert in_vllm(_summary, llama) == defaults
+    assert in_host(_summary, llama) == defaults
     flags = "--no-enable-prefix-caching --no-async-scheduling"
     overridden = {"on": (False, True), "async": False, "fits context": False, "kv bytes": 2**31}
-    assert in_vllm(_summary, llama, flags, {"VLLM_CPU_KVCACHE_SPACE": "2"}) == overridden
+    assert in_host(_summary, llama, flags, {"VLLM_CPU_KVCACHE_SPACE": "2"}) == overridden
 
 
 @pytest.mark.parametrize(
@@ -78,58 +47,49 @@ def test_defaults_and_the_flags_that_override_them(in_vllm, llama):
         ("--data-parallel-size 2", "DATA_PARALLEL"),
         ("--kv-offloading-size 1", "KV_TRANSFER"),
         ("--kv-cache-dtype fp8_e5m2", "KV_DTYPE"),
-        ("--attention-backend CPU_ATTN", "ATTENTION_BACKEND"),
         ("--runner pooling", "POOLING"),
         ("--enable-prompt-embeds", "PROMPT_EMBEDDINGS"),
         ("--cpu-offload-gb 1", "WEIGHT_OFFLOAD"),
         ("--load-format dummy", "LOAD_FORMAT"),
         ("--enable-sleep-mode", "SLEEP"),
-        ("""--compilation-config '{"mode":3}'""", "COMPILATION"),
     ],
 )
-def test_a_refused_flag_is_named_and_documented(in_vllm, llama, flags, feature):
+def test_a_refused_flag_is_named_and_documented(in_host, llama, flags, feature):
     flag = flags.split()[0]
     with pytest.raises(AtomError, match=re.escape(f"{Feature[feature].value} (drop {flag})")):
-        in_vllm(_summary, llama, flags)
+        in_host(_summary, llama, flags)
     assert flag in FEATURES_PAGE.read_text()
 
 
 @each_refusal
-def test_quantisation_that_we_cannot_serve(in_vllm, tmp_path, family, method, flags, cause):
+def test_quantisation_that_we_cannot_serve(in_host, tmp_path, family, method, flags, cause):
     with pytest.raises(AtomError, match=cause):
-        in_vllm(_summary, quantised(tmp_path, family, method), flags)
-
-
-def _who_quantises(model, flags=""):
-    from vllm import ModelRegistry
-
-    config = _config(model, flags).model_config
-    found, _ = ModelRegistry.resolve_model_cls(config.architectures, config)
-    return found.__module__.partition(".")[0], bool(config.quantization)
+        in_host(_summary, quantised(tmp_path, family, method), flags)
 
 
 @pytest.mark.parametrize("flags", ["", "--quantization fp8 --kv-cache-dtype fp8"])
-def test_vllm_is_not_shown_a_format_of_ours(in_vllm, tmp_path, flags):
-    assert in_vllm(_who_quantises, quantised(tmp_path, LLAMA, FP8), flags) == ("atom_plugin", False)
+def test_vllm_is_not_shown_a_format_of_ours(in_host, tmp_path, flags):
+    parts = in_host(who_serves, quantised(tmp_path, LLAMA, FP8), flags)
+    assert set(parts.values()) == {"atom_plugin"}
 
 
-def test_tensor_parallel_sizes_that_cannot_be(in_vllm, llama, tmp_path):
+def test_tensor_parallel_sizes_that_cannot_be(in_host, llama, tmp_path):
     with pytest.raises(AtomError, match=r"over 3 ranks.* can: 1, 2, 4, 8, 16, 32$"):
-        in_vllm(_summary, llama, "--tensor-parallel-size 3")
+        in_host(_summary, llama, "--tensor-parallel-size 3")
     with pytest.raises(AtomError, match=re.escape("not ours (drop --tensor-parallel-size)")):
-        in_vllm(_summary, config_only(tmp_path, "GPT2LMHeadModel", "gpt2"), "-tp 2")
+        in_host(_summary, config_only(tmp_path, "GPT2LMHeadModel", "gpt2"), "-tp 2")
 
 
-def test_a_rival_worker_is_refused(in_vllm, llama):
+def test_a_rival_worker_is_refused(in_host, llama):
     with pytest.raises(AtomError, match="drop --worker-cls"):
-        in_vllm(_summary, llama, "--worker-cls vllm.v1.worker.cpu_worker.CPUWorker")
+        in_host(_summary, llama, "--worker-cls vllm.v1.worker.cpu_worker.CPUWorker")
 
 
 def _build_attention(model, options):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.attention import Attention
 
-    with set_current_vllm_config(_config(model)):
+    with set_current_vllm_config(resolve(model)):
         Attention(2, 64, 0.125, prefix="layers.0", **options)
 
 
@@ -142,9 +102,9 @@ def _build_attention(model, options):
         ({"attn_type": "encoder_only"}, Feature.ENCODER),
     ],
 )
-def test_what_a_fallback_model_asks_of_attention(in_vllm, llama, options, feature):
+def test_what_a_fallback_model_asks_of_attention(in_host, llama, options, feature):
     with pytest.raises(AtomError, match=re.escape(f"{feature.value} (the model needs it)")):
-        in_vllm(_build_attention, llama, options)
+        in_host(_build_attention, llama, options)
 
 
 def _start_after_upgrade(model, seam):
@@ -154,15 +114,15 @@ def _start_after_upgrade(model, seam):
     else:
         owner, _, name = seam.target.rpartition(".")
         delattr(seams.Seam(owner, "").resolve(), name)
-    _config(model)
+    resolve(model)
     import atom_plugin.hosts.vllm.worker  # noqa: F401
 
 
 @pytest.mark.parametrize("seam", [seams.LOGPROBS, seams.WORKER[0]], ids=["reordered", "removed"])
-def test_a_moved_seam_is_refused(in_vllm, llama, seam):
+def test_a_moved_seam_is_refused(in_host, llama, seam):
     named = f"{re.escape(seam.target)} .*Supported versions: 0.35.0, 0.34.0"
     with pytest.raises(AtomError, match=named):
-        in_vllm(_start_after_upgrade, llama, seam)
+        in_host(_start_after_upgrade, llama, seam)
 
 
 def _start_on_another_platform(model):
@@ -170,14 +130,14 @@ def _start_on_another_platform(model):
     from vllm.platforms.cpu import CpuPlatform
 
     vllm.platforms.current_platform = CpuPlatform()
-    _config(model)
+    resolve(model)
 
 
-def test_start_up_stops_if_our_platform_is_not_in_use(in_vllm, llama):
+def test_start_up_stops_if_our_platform_is_not_in_use(in_host, llama):
     with pytest.raises(SystemExit, match=r"the platform in use is vllm\.platforms\.cpu"):
-        in_vllm(_start_on_another_platform, llama)
+        in_host(_start_on_another_platform, llama)
     with pytest.raises(SystemExit, match="VLLM_TARGET_DEVICE=cpu"):
-        in_vllm(_summary, llama, "", {"VLLM_TARGET_DEVICE": "cpu"})
+        in_host(_summary, llama, "", {"VLLM_TARGET_DEVICE": "cpu"})
 
 
 _INERT = """

@@ -1,5 +1,6 @@
 """Small random checkpoints of each family, at awkward sizes, as transformers saves them."""
 
+import json
 import string
 
 import tokenizers
@@ -67,6 +68,15 @@ FAMILIES = {
         _LATENT | _INDEXER | {"num_hidden_layers": 4, "index_topk_freq": 2},
     ),
 }
+
+
+def edit_config(folder, **changes):
+    """None takes a key out."""
+    path = folder / "config.json"
+    fields = json.loads(path.read_text()) | changes
+    dropped = {name for name, value in changes.items() if value is None}
+    path.write_text(json.dumps({name: fields[name] for name in fields.keys() - dropped}))
+    return folder
 
 
 def save(folder, family, shard_size="1GB", as_published=True, spread=0.15, **fields):

@@ -1,6 +1,7 @@
 """A checkpoint that is not whole, or not what we implement, is refused by name."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,11 @@ from safetensors.torch import load_file, save_file
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from ci.evaluation.runner import Runner
+from tests import oracle
+from tests.hosts.forks import logged
 
+BASE = {"rope_theta": 1e4}
+EMBEDDING = "model.embed_tokens.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -40,13 +45,17 @@ def test_a_wrong_tensor(small_llama, changes, cause):
     refused(folder, cause)
 
 
-def test_a_tied_head_may_be_stored_too_but_must_agree(small_llama):
+@pytest.mark.parametrize("stored", ["both alike", "both differing", "the head alone"])
+def test_a_tied_head_that_is_stored_is_used_as_transformers_does(small_llama, stored):
     folder = small_llama(tie_word_embeddings=True)
-    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
-    rewrite(folder, {"lm_head.weight": table})
-    assert Runner(folder, CpuBackend(), torch.float32).logits([1]).isfinite().all()
-    rewrite(folder, {"lm_head.weight": table + 1})
-    refused(folder, "tie_word_embeddings")
+    table = load_file(folder / "model.safetensors")[EMBEDDING].clone()
+    head = table.flip(0) if stored == "both differing" else table.clone()
+    rewrite(folder, {"lm_head.weight": head, EMBEDDING: table if "both" in stored else None})
+    with logged() as lines:
+        found = Runner(folder, CpuBackend(), torch.float32).logits([1, 2, 3])
+    wanted = oracle.logits(oracle.load(folder), [1, 2, 3])
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    assert len(lines) == (stored == "both differing")
 
 
 @pytest.mark.parametrize("size", [0, 100, 50_000])
@@ -64,8 +73,24 @@ def test_a_missing_shard_or_index(small_llama):
     refused(folder, f"lacks {shard.name}")
     (folder / "model.safetensors.index.json").write_text("{")
     refused(folder, "not a safetensors index")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    refused(folder, "names no files")
     (folder / "model.safetensors.index.json").unlink()
+    refused(folder, "lacks the tensor")
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
     refused(folder, "only safetensors are read")
+
+
+def test_shards_need_no_index(small_llama):
+    folder = small_llama(shard_size="50kB")
+    wanted = Runner(folder, CpuBackend(), torch.float32).logits([1, 2, 3])
+    (folder / "model.safetensors.index.json").unlink()
+    shard = min(folder.glob("*.safetensors"))
+    shutil.copy(shard, folder / "consolidated.safetensors")
+    assert torch.equal(Runner(folder, CpuBackend(), torch.float32).logits([1, 2, 3]), wanted)
+    shutil.copy(shard, folder / "model-old.safetensors")
+    refused(folder, "is in both .*model-old")
 
 
 @pytest.mark.parametrize(
@@ -74,12 +99,15 @@ def test_a_missing_shard_or_index(small_llama):
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"quantization_config": {"quant_method": "awq"}}, "format awq"),
-        ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),
-        ({"rope_parameters": {"rope_type": "linear"}}, "needs 'factor'"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [2]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_type": "spiral", **BASE}}, "'spiral' is not supported"),
+        ({"rope_parameters": {"rope_type": "linear", **BASE}}, "needs 'factor'"),
+        (
+            {"rope_parameters": {"rope_type": "default", "mrope_section": [2], **BASE}},
+            "mrope_section",
+        ),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (
-            {"rope_parameters": {"rope_type": "dynamic"}, "max_position_embeddings": 64},
+            {"rope_parameters": {"rope_type": "dynamic", **BASE}, "max_position_embeddings": 64},
             "--max-model-len 64",
         ),
     ],

@@ -11,7 +11,7 @@ from atom_plugin.contract import Ranks
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.registry import ARCHITECTURES
 from ci.evaluation.runner import Runner
 from tests import oracle
@@ -29,6 +29,7 @@ VARIANTS = [
     ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "as_published": False}),
     ("deepseek_v3", {"q_lora_rank": None, "n_group": 1, "topk_group": 1}),
     ("glm_moe_dsa", {"index_topk_pattern": "FSSF", "mlp_layer_types": ["sparse", "dense"] * 2}),
+    ("glm_moe_dsa", {"rms_norm_eps": 0.1}),
     ("mistral", {"sliding_window": None}),
     ("qwen2", {"use_sliding_window": False}),
     ("qwen3", {"layer_types": ["sliding_attention", "full_attention"]}),
@@ -162,7 +163,11 @@ def test_layers_for_multi_token_prediction_are_skipped(tmp_path):
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
-        ("glm_moe_dsa", {"indexer_types": ["shared"] * 4}, "first layer has no indexer"),
+        (
+            "glm_moe_dsa",
+            {"indexer_types": ["shared"] * 4, "index_topk_freq": 1},
+            "first layer has no indexer",
+        ),
         ("glm_moe_dsa", {"indexer_types": ["full"]}, r"indexer_types\[1\]=None"),
     ],
 )

@@ -9,7 +9,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config_file import read_fields
 from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.models.families import save

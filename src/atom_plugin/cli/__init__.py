@@ -1,6 +1,7 @@
 """The `atom-plugin` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import importlib.metadata
 from collections.abc import Sequence
 
 from atom_plugin.cli import check_kernels, doctor
@@ -11,6 +12,8 @@ _SUBCOMMANDS = {"doctor": doctor, "check-kernels": check_kernels}
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="atom-plugin")
+    version = importlib.metadata.version("atom-plugin")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(dest="subcommand", required=True)
     for name, module in _SUBCOMMANDS.items():
         summary = module.__doc__

@@ -34,8 +34,11 @@ class Report:
     def ok(self) -> bool:
         return all(finding.level != "error" for finding in self.findings)
 
-    def error(self, cause: object, fix: str) -> None:
-        self.findings.append(Finding("error", str(cause).removeprefix("atom: "), fix))
+    def error(self, cause: str, fix: str) -> None:
+        self.findings.append(Finding("error", cause, fix))
+
+    def refusal(self, error: AtomError, fix: str = "do as it says") -> None:
+        self.error(error.cause, error.fix or fix)
 
     def warn(self, cause: str, fix: str) -> None:
         self.findings.append(Finding("warning", cause, fix))
@@ -58,7 +61,7 @@ def examine_machine(report: Report) -> None:
         activation.mode()
         settings = Settings.from_env()
     except AtomError as error:
-        report.error(error, "correct or unset that variable")
+        report.refusal(error, "correct or unset that variable")
         return
     if find_spec("torch"):  # A host brings it.
         _examine_backend(report, settings)
@@ -92,7 +95,7 @@ def _examine_backend(report: Report, settings: Settings) -> None:
     try:
         backend, on_gpu = selection.backend(), selection.on_gpu()
     except AtomError as error:
-        report.error(error, "as it says, or see docs/troubleshooting.md")
+        report.refusal(error, "do as it says, or see docs/troubleshooting.md")
         return
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     report.facts["hardware"]["gpus"] = [f"{c.name}, {gib(c.total_memory)} GiB" for c in cards]

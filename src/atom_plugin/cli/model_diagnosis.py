@@ -8,22 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import NotASafetensorsRepoError
 
 from atom_plugin import machine
 from atom_plugin.cli.diagnosis import Report, gib
 from atom_plugin.contract import AttentionSpec, Limits, Ranks
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts import hand_over
 from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.hosts.quantisation import why_not_ours
 from atom_plugin.kernels import selection
-from atom_plugin.kernels.interface import Unsupported
+from atom_plugin.kernels.interface import refusing_unsupported
 from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.models.config import read_fields
+from atom_plugin.models.config import Config
+from atom_plugin.models.config_file import architecture_of, read_fields, read_raw
+from atom_plugin.models.config_values import check_values
 from atom_plugin.models.registry import ARCHITECTURES, load_model
-from atom_plugin.weights.files import locate
-from atom_plugin.weights.index import Stored, index_files, index_hub
+from atom_plugin.weights.files import NoSafetensors
+from atom_plugin.weights.index import Stored, read_index
 from atom_plugin.weights.sharding import possible_sizes
+from atom_plugin.weights.tokenizer_files import check_tokenizer
 
 _OTHER_MODEL = "choose a checkpoint that docs/features.md lists as served"
 # The command, and its flag for tensor parallelism.
@@ -46,31 +48,34 @@ _TELLTALES = {
 def examine_model(report: Report, model: str) -> None:
     facts = report.facts["model"] = {"name": model}
     try:
-        fields = read_fields(model)
+        _examine(report, model)
     except AtomError as error:
-        report.error(error, "check the name or folder. A gated model needs `hf auth login`")
-        return
-    facts["architecture"] = architecture = (fields.get("architectures") or ["unnamed"])[0]
-    quantised = (fields.get("quantization_config") or {}).get("quant_method")
-    facts["format"] = quantised or fields.get("dtype") or "unquantised"
-    facts["support"] = "refused"
-    try:
+        facts["support"] = "refused"
+        report.refusal(error)
+
+
+def _examine(report: Report, model: str) -> None:
+    facts, fields = report.facts["model"], read_raw(model)
+    facts["architecture"] = architecture = architecture_of(fields)
+    stored = fields.get("quantization_config")
+    facts["format"] = _format_name(fields)
+    handed_over = hand_over.reason_for(architecture, stored, asked=None)
+    ours = architecture in ARCHITECTURES and not handed_over
+    if ours:
+        check_values(fields)
+    if not handed_over:
+        fields = read_fields(model)
         _refuse_as_start_up_would(architecture, fields)
-        stored = fields.get("quantization_config")
-        why_not = stored and why_not_ours(architecture, stored)
-        if why_not and not selection.on_gpu():
-            raise AtomError(why_not)
-        index, ours = _index(report, model), architecture in ARCHITECTURES and not why_not
-        specs = _check_load(architecture, fields, index) if ours else []
-    except (AtomError, Unsupported) as error:
-        report.error(error, f"restore the checkpoint if it is damaged, or {_OTHER_MODEL}")
-        return
+    index = _index(report, model, ours)
+    specs = _check_load(architecture, fields, index) if ours else []
     hosts = list(report.facts["hosts"])
-    if not ours:
+    if ours:
+        check_tokenizer(model)
+    else:
         if hosts and not (hosts := [host for host in hosts if _host_has(host, architecture)]):
-            report.error(f"neither we nor the host have a {architecture}", _OTHER_MODEL)
-            return
-        report.warn(f"the host's own {architecture} will serve it, more slowly", _OTHER_MODEL)
+            raise AtomError(f"neither we nor the host have a {architecture}", _OTHER_MODEL)
+        outcome = "as without the plugin, on our scheduler" if handed_over else "more slowly"
+        report.warn(f"the host's own {architecture} will serve it, {outcome}", _OTHER_MODEL)
     facts["support"] = "supported" if ours else "fallback"
     ranks = _check_memory(report, fields, index, specs)
     facts["command"] = [
@@ -79,28 +84,34 @@ def examine_model(report: Report, model: str) -> None:
     ]
 
 
+def _format_name(fields: Mapping[str, Any]) -> str:
+    match fields:
+        case {"quantization_config": {"quant_method": str() as method}}:
+            return method
+    return fields.get("dtype") or fields.get("torch_dtype") or "unquantised"
+
+
 def _refuse_as_start_up_would(architecture: str, fields: Mapping[str, Any]) -> None:
+    """Start-up asks the host, which takes too long to import."""
+    if architecture in ARCHITECTURES:
+        return
     asked = {
         feature: any(value and re.fullmatch(names, name) for name, value in fields.items())
         for feature, names in _TELLTALES.items()
     }
     asked[Feature.ALIBI] |= fields["model_type"] in ("bloom", "mpt")
-    asked[Feature.LATENT_ATTENTION] &= architecture not in ARCHITECTURES
     generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ConditionalGeneration"))
     refuse({**asked, Feature.POOLING: not generates})
 
 
-def _index(report: Report, model: str) -> dict[str, Stored]:
-    if Path(model).is_dir():
-        index = index_files(locate(model))
-    else:
-        try:
-            index = index_hub(model)
-        except NotASafetensorsRepoError:
-            raise AtomError(f"{model} has no safetensors, and we read nothing else") from None
-        except Exception as error:  # The hub's client raises those of its HTTP library.
-            report.warn(f"its tensors were not checked: {error}", "try again with the hub in reach")
-            return {}
+def _index(report: Report, model: str, ours: bool) -> dict[str, Stored]:
+    try:
+        index = read_index(model)
+    except NoSafetensors as error:
+        if ours:
+            raise
+        report.warn(f"{model} has no safetensors, so its weights were not checked", str(error.fix))
+        return {}
     dtypes = sorted({each.dtype for each in index.values()})
     report.facts["model"]["format"] = f"safetensors, {' and '.join(dtypes)}"
     return index
@@ -110,15 +121,14 @@ def _check_load(
     architecture: str, fields: Mapping[str, Any], index: Mapping[str, Stored]
 ) -> list[AttentionSpec]:
     """Builds our model on the meta device, which checks every option, name and shape."""
-    if not index:
-        return []
-    limits = Limits(tokens=1, sequences=1, context=fields["max_position_embeddings"])
+    limits = Limits(tokens=1, sequences=1, context=Config(fields)["max_position_embeddings"])
     with torch.device("meta"):
         backend = ReferenceBackend("meta")
         built = load_model(architecture, fields, index, torch.bfloat16, backend, limits, Ranks())
     specs = [layer.spec for layer in built.attention_layers]
     if selection.backend().name == "cpu":
-        selection.backend().attention(specs[0])
+        with refusing_unsupported():
+            selection.backend().attention(specs[0])
     return specs
 
 

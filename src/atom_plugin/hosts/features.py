@@ -17,9 +17,10 @@ class Feature(Enum):
     CONTEXT_PARALLEL = "context parallelism"
     EXECUTOR = "Ray and external launchers"
     KV_TRANSFER = "KV transfer, offloading and disaggregation"
-    KV_DTYPE = "a KV cache in another dtype than the model's, or for our models FP8 e4m3"
+    KV_DTYPE = "that KV dtype: we take auto, the model's dtype, and for our own models fp8"
     KV_LAYOUT = "other KV cache layouts"
     QUANTISATION = "the host's own ways to quantise at load"
+    ONLINE_QUANTISATION = "ROCm/ATOM's quantisation at load"
     POOLING = "pooling and embedding models"
     MULTIMODAL = "multimodal models"
     ENCODER = "encoders and non-causal attention"
@@ -29,8 +30,6 @@ class Feature(Enum):
     ALIBI = "ALiBi"
     SINKS = "attention sinks"
     ATTENTION_VARIANT = "other attention variants"
-    ATTENTION_BACKEND = "another attention back end"
-    SAMPLING_BACKEND = "another sampling back end"
     SAMPLING_MASKS = "returning sampling masks"
     MODEL_IMPLEMENTATION = "another model implementation"
     DETERMINISTIC_MODE = "the host's deterministic mode"
@@ -42,7 +41,6 @@ class Feature(Enum):
     WEIGHT_UPDATES = "weight updates"
     WEIGHT_OFFLOAD = "weight offloading"
     LOAD_FORMAT = "load formats other than safetensors"
-    COMPILATION = "torch.compile"
     DIFFUSION = "diffusion language models"
     MULTIPLEXING = "prefill and decode multiplexing"
     FRONT_END = "SGLang's Rust and multi-process front ends"
@@ -56,4 +54,6 @@ def refuse(asked: Mapping[Feature, object]) -> None:
         if flag
     ]
     if found:
-        raise AtomError(f"not supported through the plugin: {'; '.join(found)}")
+        needed = any(flag is True for flag in asked.values())
+        fix = "choose a model that docs/features.md lists" if needed else None
+        raise AtomError(f"not supported through the plugin: {'; '.join(found)}", fix)

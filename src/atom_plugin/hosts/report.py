@@ -1,28 +1,57 @@
 """What start-up tells the operator once it has verified what is in use."""
 
+from typing import TYPE_CHECKING
+
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.seams import Host
 from atom_plugin.log import logger
+
+if TYPE_CHECKING:
+    import torch
+
+    from atom_plugin.models.decoder import Decoder
 
 
 def require_ours(role: str, in_use: type, ours: type) -> None:
     """Both hosts log a plugin's failure and go on with their own code: this catches that."""
     if not issubclass(in_use, ours):
         name = f"{in_use.__module__}.{in_use.__qualname__}"
-        raise AtomError(f"the plugin was asked for, but the {role} in use is {name}")
+        raise AtomError(
+            f"the plugin was asked for, but the {role} in use is {name}",
+            "remove the flag or the other plugin that chose it",
+        )
 
 
-def announce(
-    host: Host,
-    backend: str = "host",
-    isa: str = "host",
-    model: str = "host",
-    scheduler: str | None = None,
+def announce(host: Host, scheduler: str) -> None:
+    """The `atom: active` line, where only the scheduler is ours."""
+    _log_active(host, backend="host", isa="host", model="host", scheduler=scheduler)
+
+
+def announce_model(
+    host: Host, scheduler: str, decoder: "Decoder | None", dtype: "torch.dtype", ranks: int
 ) -> None:
-    """Log the `atom: active` line, which operators and scripts look for."""
-    host.warn_if_untested()
-    line = f"host={host.package}-{host.version} backend={backend} isa={isa} model={model}"
-    logger.info("atom: active %s%s", line, f" scheduler={scheduler}" if scheduler else "")
+    """The `atom: active` line, where the kernels are ours. A fallback model has no decoder."""
+    import torch
+
+    from atom_plugin.kernels import selection
+    from atom_plugin.kernels.cpu.backend import CpuBackend
+
+    backend, dtype_name = selection.backend(), str(dtype).removeprefix("torch.")
+    threads = torch.get_num_threads()
+    if decoder and isinstance(backend, CpuBackend):
+        threads = backend.library.threads
+    _log_active(
+        host,
+        backend=backend.name,
+        isa=backend.isa,
+        model=type(decoder).__name__ if decoder else "host",
+        scheduler=scheduler,
+        dtype=dtype_name,
+        weights=decoder.build.matrices.weight_format if decoder else dtype_name,
+        kv_dtype="fp8" if decoder and decoder.build.fp8_cache else dtype_name,
+        ranks=ranks,
+        threads=threads,
+    )
 
 
 def warn_of_fallback(architecture: str) -> None:
@@ -31,3 +60,10 @@ def warn_of_fallback(architecture: str) -> None:
         " It is slower, and not batch-invariant.",
         architecture,
     )
+
+
+def _log_active(host: Host, **fields: object) -> None:
+    """Operators and scripts look for this line, so a new field goes at its end."""
+    host.warn_if_untested()
+    pairs = " ".join(f"{name}={value}" for name, value in fields.items())
+    logger.info("atom: active host=%s-%s %s", host.package, host.version, pairs)

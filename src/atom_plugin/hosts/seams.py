@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.metadata
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,18 @@ class Seam:
         *owners, name = path.split(".")
         owner = functools.reduce(getattr, owners, importlib.import_module(module))
         setattr(owner, name, replacement)
+
+    def wrap(self, hook: Callable[..., Any]) -> None:
+        """Call `hook(original, ...)` in its place."""
+        found = self.resolve()
+        on_class = inspect.ismethod(found)
+        original = found.__func__ if on_class else found
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs)
+
+        self.replace(classmethod(wrapped) if on_class else wrapped)
 
     def fault(self) -> str | None:
         try:

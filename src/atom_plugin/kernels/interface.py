@@ -5,9 +5,10 @@ likes, and returns the op, or raises `Unsupported`. Ops write into buffers that 
 [tokens, features] in the model's dtype, with dense rows. They never synchronise with the device.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Sampling
+from atom_plugin.errors import AtomError
 from atom_plugin.quantised import Weight
 
 NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
@@ -22,6 +24,15 @@ NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
 
 class Unsupported(Exception):
     """This back end does not cover the problem. The message says why."""
+
+
+@contextlib.contextmanager
+def refusing_unsupported() -> Iterator[None]:
+    """For when there is no other back end to try."""
+    try:
+        yield
+    except Unsupported as error:
+        raise AtomError(str(error), "choose a model within docs/features.md's limits") from error
 
 
 @dataclass(frozen=True)

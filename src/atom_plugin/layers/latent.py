@@ -17,8 +17,6 @@ from atom_plugin.layers.rotary import in_halves
 from atom_plugin.quantised import Quantised, identity_like
 from atom_plugin.weights.sharding import head_shares
 
-_EPS = 1e-6  # of the two inner norms, whatever the config's is
-
 
 @dataclass(frozen=True)
 class LatentShape:
@@ -30,6 +28,7 @@ class LatentShape:
     rotated: int
     value: int
     scale: float
+    eps: float  # of the two inner norms
     interleaved: bool  # neighbouring features are rotated together
     bias: bool
     top: int | None  # attend only to the keys that the last indexer selected
@@ -101,14 +100,14 @@ class LatentAttention(CachingLayer[Attention]):
 
         if shape.query_rank:
             first = build.projection(f"{name}.q_a_proj", shape.query_rank, shape.hidden, shape.bias)
-            self._query_norm = build.norm(f"{name}.q_a_layernorm", shape.query_rank, _EPS)
+            self._query_norm = build.norm(f"{name}.q_a_layernorm", shape.query_rank, shape.eps)
             self._expand_query = build.backend.linear(queries("q_b_proj", shape.query_rank))
         else:
             first = queries("q_proj", shape.hidden)
         rows = in_halves(key, shape.rank, shape.rotated * shape.interleaved)
         second = build.projection(f"{name}.kv_a_proj_with_mqa", key, shape.hidden, shape.bias, rows)
         self._project_in, self._widths = build.side_by_side(first, second), [len(first.weight), key]
-        self._latent_norm = build.norm(f"{name}.kv_a_layernorm", shape.rank, _EPS)
+        self._latent_norm = build.norm(f"{name}.kv_a_layernorm", shape.rank, shape.eps)
 
     def _read_expansion(self, name: str, heads: slice) -> None:
         """The one matrix that does not stay quantised: its key half is used transposed."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import ConfigError
 from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.mlp import GatedMLP
@@ -20,7 +20,7 @@ class MixtureOfExperts:
     ) -> None:
         count, hidden = router.weight.shape
         if misfit := routing.misfit(count):
-            raise AtomError(f"config.json: {misfit}")
+            raise ConfigError(f"config.json: {misfit}")
         self._shared, self._add = shared, build.backend.add
         self._shared_out = build.buffer("shared expert", hidden if shared else 0)
         self._route = build.backend.router(router, routing)

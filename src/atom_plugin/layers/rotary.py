@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import AtomError, ConfigError
 
 Rope = Mapping[str, Any]
 Scaled = tuple[Tensor, float]  # frequencies, and a factor on the cosines and sines
@@ -26,14 +26,14 @@ def rotary_table(rope: Rope, width: int, context: int) -> Tensor:
     """fp32 [context, width]: cosines, then sines. `rope` comes from `Config.rope`."""
     kind = rope["rope_type"]
     if kind not in _SCALINGS:
-        raise AtomError(f"RoPE scaling {kind!r} is not supported, only: {', '.join(_SCALINGS)}")
+        raise ConfigError(f"RoPE scaling {kind!r} is not supported, only: {', '.join(_SCALINGS)}")
     if unknown := sorted(set(rope) - _FIELDS):
-        raise AtomError(f"config.json: the RoPE option {', '.join(unknown)} is not supported")
+        raise ConfigError(f"config.json: the RoPE option {', '.join(unknown)} is not supported")
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width)
     try:
         frequencies, gain = _SCALINGS[kind](frequencies, rope, context)
     except KeyError as error:
-        raise AtomError(f"config.json: RoPE scaling {kind!r} needs {error}") from error
+        raise ConfigError(f"config.json: RoPE scaling {kind!r} needs {error}") from error
     angles = torch.outer(torch.arange(context).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin_()], dim=1).mul_(gain)
 
@@ -64,6 +64,8 @@ def _linear(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
 def _llama3(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
     turns = frequencies * rope["original_max_position_embeddings"] / math.tau
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    if high < low:
+        raise ConfigError("config.json: high_freq_factor is below low_freq_factor")
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1.0
 
@@ -96,6 +98,8 @@ def _longrope(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
     trained = rope["original_max_position_embeddings"]
     if rope["short_factor"] != rope["long_factor"]:
         _require_fixed_angles(rope, context, trained)
+    if len(rope["short_factor"]) != len(frequencies):
+        raise ConfigError(f"config.json: short_factor must have {len(frequencies)} entries")
     implied = math.sqrt(1 + math.log(max(_stretch(rope), 1), trained))
     scaled = frequencies / torch.tensor(rope["short_factor"], dtype=torch.float32)
     return scaled, rope.get("attention_factor", implied)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import AtomError
 from atom_plugin.layers.builder import Builder
+from atom_plugin.log import logger
 from atom_plugin.quantised import combine
 
 _NAMES = ("model.embed_tokens.weight", "lm_head.weight")
@@ -21,11 +21,13 @@ class EmbeddingAndHead:
         stored = [name for name in _NAMES if name in matrices or not tied] or _NAMES[:1]
         table, *_ = views = [matrices.view(name, size, hidden) for name in stored]
         if tied and len(views) > 1 and isinstance(table, Tensor) and isinstance(views[1], Tensor):
-            if not table.is_meta and not torch.equal(table, views[1]):
-                raise AtomError(
-                    f"config.json sets tie_word_embeddings, but {' and '.join(_NAMES)} differ"
+            if table.is_meta or torch.equal(table, views[1]):
+                del views[1]
+            elif build.ranks.rank == 0:
+                logger.warning(
+                    "atom: config.json sets tie_word_embeddings, but the stored lm_head.weight"
+                    " differs from the embedding. We use it, as transformers does"
                 )
-            del views[1]
         # An embedding of its own is read a row at a time, so quantising it would gain no speed.
         table = matrices.load(table, as_stored=len(views) > 1)
         self._head = embedding = vocabulary(table, logit_scale)

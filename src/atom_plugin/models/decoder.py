@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from atom_plugin.contract import KVCache
+from atom_plugin.errors import ConfigError
 from atom_plugin.kernels.interface import Norm, Plan
 from atom_plugin.layers.attention import CachingLayer, SelfAttention
 from atom_plugin.layers.builder import Builder
@@ -54,6 +55,7 @@ class Decoder(ABC):
         layers = range(config["num_hidden_layers"])
         shown = tqdm(layers, "atom: loading", unit="layer", mininterval=2, disable=quiet)
         self._blocks = [self._block(f"model.layers.{layer}", layer) for layer in shown]
+        self._refuse_unread_windows()
         self._final_norm = build.norm("model.norm", self.hidden, self.eps)
         self._residual, self._normed, self._update = (
             build.buffer(role, self.hidden) for role in ("residual", "normed", "update")
@@ -109,6 +111,22 @@ class Decoder(ABC):
             Config(rope).require(partial_rotary_factor=1.0)
         width = int(self.head_dim * rope["partial_rotary_factor"])
         return rotary_table(rope, width, self.build.limits.context).to(self.build.backend.device)
+
+    def _refuse_unread_windows(self) -> None:
+        """vLLM gives any architecture a window, and transformers only those that have one."""
+        config = self.config
+        if config.was_read("sliding_window"):
+            return
+        window, kinds = config.get("sliding_window", 0), config.get("layer_types")
+        slides = "sliding_attention" in kinds if kinds else True
+        if slides and 0 < window < self.build.limits.context:
+            listed = " with layer_types" if kinds else ""
+            raise ConfigError(
+                f"config.json: sliding_window={window}{listed} is not supported for"
+                f" {type(self).__name__}",
+                f"override sliding_window with null for full attention, or serve at most {window}"
+                " tokens of context",
+            )
 
     def _block(self, name: str, layer: int) -> _Block:
         return _Block(

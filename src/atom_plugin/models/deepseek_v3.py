@@ -1,6 +1,6 @@
 """DeepSeek-V3, R1 and Kimi-K2: latent attention. With index_topk, as in V3.2, it is sparse."""
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import ConfigError
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.indexer import Indexer, IndexerShape
 from atom_plugin.layers.latent import LatentAttention, LatentShape
@@ -13,7 +13,10 @@ class DeepseekV3(GroupedMoe):
     indexer_interleaves = False
 
     def __init__(self, config: Config, build: Builder) -> None:
-        config.require(index_kpool=1, cli_factor=1, llama_4_scaling=None, sliding_window=None)
+        config.require(index_kpool=1, cli_factor=1, llama_4_scaling=None, rswa_window=None)
+        config.require(swiglu_limit=None, num_hash_layers=0, mla_nope=False)
+        # Our router's scores are always fp32, and a latent has no KV heads.
+        config.accept("router_fp32", "num_key_value_heads", "index_share_for_mtp_iteration")
         super().__init__(config.replaced(head_dim=config["qk_rope_head_dim"]), build)
 
     def attention(self, name: str, layer: int) -> LatentAttention:
@@ -30,6 +33,7 @@ class DeepseekV3(GroupedMoe):
             rotated,
             config["v_head_dim"],
             scale=(plain + rotated) ** -0.5 * gain**2,
+            eps=self.eps,  # as in every serving engine. transformers fixes it at 1e-6
             interleaved=config.get("rope_interleave", True),
             bias=config.get("attention_bias", False),
             top=config.get("index_topk"),
@@ -39,11 +43,9 @@ class DeepseekV3(GroupedMoe):
 
     def _indexer(self, name: str, layer: int) -> Indexer | None:
         config = self.config
-        if config["index_topk"] < 1:
-            raise AtomError(f"config.json: index_topk={config['index_topk']} selects nothing")
         if self._reuses_selection(layer):
             if layer == 0:
-                raise AtomError("config.json: the first layer has no indexer before it to share")
+                raise ConfigError("config.json: the first layer has no indexer before it to share")
             self.build.checkpoint.skip(f"{name}.")  # sharing can be turned on after training
             return None
         sizes = config["q_lora_rank"], config["index_n_heads"], config["index_head_dim"]
@@ -52,9 +54,21 @@ class DeepseekV3(GroupedMoe):
         return Indexer(self.build, name, shape, self.rotary)
 
     def _reuses_selection(self, layer: int) -> bool:
-        config = self.config
-        for field in ("indexer_types", "index_topk_pattern"):
-            if kind := config.of_layer(field, layer, ("full", "shared", "F", "S")):
-                return kind in ("shared", "S")
-        past_offset = max(layer - config.get("index_skip_topk_offset", 2) + 1, 0)
-        return past_offset % max(config.get("index_topk_freq", 1), 1) != 0
+        """The hosts each prefer another of these keys, so those that are given must agree."""
+        config, reuses = self.config, {}
+        for key in ("indexer_types", "index_topk_pattern"):
+            if kind := config.of_layer(key, layer, ("full", "shared", "F", "S")):
+                reuses[key] = kind in ("shared", "S")
+        frequency, offset = config.get("index_topk_freq", 1), config.get(
+            "index_skip_topk_offset", 2
+        )
+        if frequency > 1 and "index_topk_pattern" not in reuses:
+            reuses["index_topk_freq"] = max(layer - offset + 1, 0) % frequency != 0
+        if not config.get("use_index_cache", True):
+            reuses["use_index_cache"] = False
+        if len(set(reuses.values())) > 1:
+            raise ConfigError(
+                f"config.json: {' and '.join(reuses)} disagree on whether layer {layer} reuses an"
+                " earlier layer's selection of keys"
+            )
+        return any(reuses.values())

@@ -15,7 +15,9 @@ class GptOss(Decoder):
 
     def mlp(self, name: str, layer: int) -> MLP:
         config, count = self.config, self.config.either("num_local_experts", "num_experts")
-        gating = Gating(config.get("swiglu_alpha", 1.702), config.get("swiglu_limit", 7.0), 1.0)
+        alpha = config.get("swiglu_alpha", 1.702)
+        config.require(hidden_act_alpha=alpha)  # SGLang's spelling
+        gating = Gating(alpha, config.get("swiglu_limit", 7.0), 1.0)
         reader = ExpertReader(self.build, count, self.hidden, config["intermediate_size"])
         return MixtureOfExperts(
             self.build,

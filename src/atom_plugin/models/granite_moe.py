@@ -11,16 +11,17 @@ from atom_plugin.models.decoder import MLP, Decoder
 
 class GraniteMoe(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
+        config.require(shared_intermediate_size=0)
         # We keep the residual divided by the embedding's multiplier. Only norms read it, and they
         # give the same result once their epsilon is scaled to match.
-        embedding = config.get("embedding_multiplier", 1.0)
-        self._block_scale = config.get("residual_multiplier", 1.0) / embedding
+        embedding = config["embedding_multiplier"]
+        self._block_scale = config["residual_multiplier"] / embedding
         eps = config["rms_norm_eps"] / embedding**2
-        super().__init__(config, build, eps, logit_scale=1 / config.get("logits_scaling", 1.0))
+        super().__init__(config, build, eps, logit_scale=1 / config["logits_scaling"])
 
     def attention(self, name: str, layer: int) -> SelfAttention:
         bias = self.config.get("attention_bias", False)
-        scale = self.config.get("attention_multiplier", 1.0)
+        scale = self.config["attention_multiplier"]
         return self.grouped_attention(
             name, scale=scale, qkv_bias=bias, out_bias=bias, out_scale=self._block_scale
         )

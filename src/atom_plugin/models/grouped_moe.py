@@ -17,6 +17,7 @@ class GroupedMoe(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
         config.require(mlp_bias=False, moe_layer_freq=1)
         super().__init__(config, build)
+        config.accept("intermediate_size", "first_k_dense_replace")  # which not every layout needs
         # The layers after the last predict further tokens, for speculation.
         for extra in range(config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 0))):
             build.checkpoint.skip(f"model.layers.{config['num_hidden_layers'] + extra}.")
@@ -27,11 +28,11 @@ class GroupedMoe(Decoder):
         bias = checkpoint.view(f"{name}.e_score_correction_bias", config["n_routed_experts"])
         return Routing(
             config["num_experts_per_tok"],
-            normalise=config.get("norm_topk_prob", True),
-            scale=config.get("routed_scaling_factor", 1.0),
+            normalise=config["norm_topk_prob"],
+            scale=config["routed_scaling_factor"],
             sigmoid_bias=checkpoint.load(bias, torch.float32),
-            groups=config.get("n_group", 1),
-            groups_kept=config.get("topk_group", 1),
+            groups=config["n_group"],
+            groups_kept=config["topk_group"],
         )
 
     def mlp(self, name: str, layer: int) -> MLP:

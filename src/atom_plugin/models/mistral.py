@@ -1,10 +1,10 @@
 """Mistral: Llama with a sliding window."""
 
-from atom_plugin.layers.attention import SelfAttention
 from atom_plugin.models.llama import Llama
 
 
 class Mistral(Llama):
-    def attention(self, name: str, layer: int) -> SelfAttention:
-        self.config.require(layer_types=None)  # transformers ignores it here, and vLLM obeys it
-        return self.grouped_attention(name, self.config.get("sliding_window"))
+    def window(self, layer: int) -> int | None:
+        # transformers ignores these here, and vLLM obeys them.
+        self.config.require(layer_types=None, llama_4_scaling=None, ada_rms_norm_t_cond=False)
+        return self.config.get("sliding_window")

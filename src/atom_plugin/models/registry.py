@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from atom_plugin import machine
+from atom_plugin.log import logger
 
 if TYPE_CHECKING:
     import torch
@@ -42,6 +43,7 @@ def load_model(
     fp8_cache: bool = False,
 ) -> "Decoder":
     """Build this rank's part of the model that config.json's `fields` describe."""
+    from atom_plugin.kernels.interface import refusing_unsupported
     from atom_plugin.layers.builder import Builder
     from atom_plugin.models.config import Config
     from atom_plugin.weights.checkpoint import Checkpoint
@@ -52,7 +54,10 @@ def load_model(
     checkpoint = Checkpoint(index, dtype, backend.device)
     matrices = Matrices(checkpoint, read_format(config.get("quantization_config")))
     family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[architecture]}")
-    model = family(config, Builder(checkpoint, matrices, backend, limits, ranks, fp8_cache))
+    with refusing_unsupported():
+        model = family(config, Builder(checkpoint, matrices, backend, limits, ranks, fp8_cache))
     checkpoint.finish()
+    if ranks.rank == 0 and (unread := config.unread()):
+        logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
     machine.release_freed_memory()
     return model

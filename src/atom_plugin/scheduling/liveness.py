@@ -4,6 +4,10 @@ A frozen process cannot report on itself, so the detector runs in the HTTP front
 """
 
 import contextlib
+import multiprocessing
+import os
+import threading
+import time
 from collections.abc import Iterable
 
 import psutil
@@ -48,3 +52,23 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def exit_with_parent() -> None:
+    """End this process and its descendants once its parent has gone, even by SIGKILL.
+
+    The kernel's own signal for that follows the parent's thread, which may end much sooner.
+    """
+    parent = multiprocessing.parent_process()
+    if parent is None:
+        return
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent.pid)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(POLL_SECONDS)
+        kill_all(psutil.Process().children(recursive=True))
+        os._exit(1)
+
+    threading.Thread(target=watch, name="atom-parent-watch", daemon=True).start()

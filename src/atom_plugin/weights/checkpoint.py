@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import CheckpointError
 from atom_plugin.weights.index import Stored, open_file
 
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -29,7 +29,7 @@ class Checkpoint:
 
     def stored(self, name: str) -> Stored:
         if name not in self._unread:
-            raise AtomError(f"the checkpoint is incomplete: it lacks the tensor {name}")
+            raise CheckpointError(f"the checkpoint is incomplete: it lacks the tensor {name}")
         return self._unread[name]
 
     def either(self, *spellings: str) -> str:
@@ -41,10 +41,14 @@ class Checkpoint:
         del self._unread[name]
         if stored.dtype not in dtypes:
             expected = "a float" if dtypes == FLOATS else " or ".join(dtypes)
-            raise AtomError(f"tensor {name} is {stored.dtype}, but the config implies {expected}")
+            raise CheckpointError(
+                f"tensor {name} is {stored.dtype}, but the config implies {expected}"
+            )
         if stored.shape != shape:
             found, wanted = list(stored.shape), list(shape)
-            raise AtomError(f"tensor {name} has shape {found}, but the config implies {wanted}")
+            raise CheckpointError(
+                f"tensor {name} has shape {found}, but the config implies {wanted}"
+            )
         if self.device.type == "meta" or stored.path is None:
             return torch.empty(shape, dtype=_SIZED_ALIKE[stored.itemsize], device="meta")
         # Opened for each tensor, so that the mapping goes once the back end has packed it.
@@ -69,4 +73,6 @@ class Checkpoint:
         """A tensor that nothing asked for means that this is not the model we built."""
         if surplus := sorted(name for name in self._unread if not name.endswith(_DERIVED)):
             shown = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
-            raise AtomError(f"the checkpoint has tensors that its config does not explain: {shown}")
+            raise CheckpointError(
+                f"the checkpoint has tensors that its config does not explain: {shown}"
+            )

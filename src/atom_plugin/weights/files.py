@@ -1,42 +1,71 @@
 """Finds a checkpoint's safetensors files, in a folder or on the hub."""
 
+import fnmatch
 import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import huggingface_hub
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import AtomError, CheckpointError
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+# Often stored beside a model's shards: Mistral's own copy, a LoRA adapter, and other exports.
+_NOT_SHARDS = ("consolidated*", "adapter_*", ".*", "*/*")
+
+
+class NoSafetensors(AtomError):
+    fix = "convert the checkpoint with transformers' save_pretrained, or choose one that has them"
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"{model} has no safetensors files, and only safetensors are read")
 
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> list[Path]:
     """The files that hold the weights, downloaded if `model` is not a folder."""
 
-    def fetch(*names: str) -> Path:
+    def fetch(*names: str, ignore: Sequence[str] = ()) -> Path:
         if Path(model).is_dir():
             return Path(model)
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, cache_dir=cache_dir, allow_patterns=list(names)
+                model,
+                revision=revision,
+                cache_dir=cache_dir,
+                allow_patterns=list(names),
+                ignore_patterns=list(ignore),
             )
         )
 
     folder = fetch(_SINGLE, _INDEX)
     if (folder / _SINGLE).is_file():
         return [folder / _SINGLE]
-    if not (folder / _INDEX).is_file():
-        raise AtomError(f"{model} has neither {_SINGLE} nor {_INDEX}: only safetensors are read")
-    shards = _shard_names(folder / _INDEX)
-    folder = fetch(*shards)
+    if (folder / _INDEX).is_file():
+        shards = _listed_shards(folder / _INDEX)
+        folder = fetch(*shards)
+    else:
+        folder = fetch("*.safetensors", ignore=_NOT_SHARDS)
+        shards = unlisted_shards(path.name for path in folder.iterdir())
+    if not shards:
+        raise NoSafetensors(model)
     if missing := [name for name in shards if not (folder / name).is_file()]:
-        raise AtomError(f"checkpoint {model} is incomplete: it lacks {', '.join(missing)}")
+        raise CheckpointError(f"checkpoint {model} is incomplete: it lacks {', '.join(missing)}")
     return [folder / name for name in shards]
 
 
-def _shard_names(index: Path) -> list[str]:
+def unlisted_shards(names: Iterable[str]) -> list[str]:
+    """Which of these files hold the weights of a checkpoint that has no index."""
+    found = fnmatch.filter(names, "*.safetensors")
+    return sorted(name for name in found if not any(fnmatch.fnmatch(name, p) for p in _NOT_SHARDS))
+
+
+def _listed_shards(index: Path) -> list[str]:
+    fix = "download it again, or delete it: shards are found without an index"
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise AtomError(f"{index} is not a safetensors index: {error!r}") from error
+        raise CheckpointError(f"{index} is not a safetensors index: {error!r}", fix) from error
+    if not shards or not all(isinstance(name, str) for name in shards):
+        raise CheckpointError(f"the weight_map in {index} names no files", fix)
+    return shards

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import AtomError, ConfigError
 from atom_plugin.quantised import Element, Rounding
 
 INT8_AT_LOAD = "atom_int8"
@@ -61,7 +61,7 @@ def read_format(fields: Fields | None) -> Format:
             raise ForeignFormat(" ".join([method, fields.get("quant_algo", "")]).strip())
         return Format(tuple((re.compile(p), scheme) for p, scheme in _READERS[method](fields)))
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
-        raise AtomError(f"config.json: quantization_config is malformed: {error!r}") from error
+        raise ConfigError(f"config.json: quantization_config is malformed: {error!r}") from error
 
 
 Rules = Iterable[tuple[str, Scheme | None]]

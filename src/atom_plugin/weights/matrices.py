@@ -6,13 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import AtomError
+from atom_plugin.errors import AtomError, CheckpointError
 from atom_plugin.quantised import Element, Quantised, Weight, to_int8
 from atom_plugin.weights.checkpoint import FLOATS, Checkpoint
 from atom_plugin.weights.formats import Format, Scheme
 
 _INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
 _CODES = {Element.FP8: ("F8_E4M3",), Element.INT8: ("I8",), Element.FP4: ("U8",)}
+_FORMAT_NAMES = {Element.FP8: "fp8", Element.INT8: "int8", Element.FP4: "mxfp4"}
 _KEY_SCALES = ("k_scale", "attn.k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale")
 _VALUE_SCALES = ("v_scale", "attn.v_scale", "v_proj.v_scale", "v_proj.output_scale")
 # For attention that is itself computed in FP8, or a cache of expanded keys. We have neither.
@@ -27,6 +28,13 @@ class Matrices:
     def __init__(self, checkpoint: Checkpoint, format: Format) -> None:
         self._checkpoint, self._format = checkpoint, format
         self.unit = format.unit
+        self._elements: set[Element] = set()
+
+    @property
+    def weight_format(self) -> str:
+        """What the quantised matrices loaded so far hold, or else the dtype of them all."""
+        names = sorted(_FORMAT_NAMES[element] for element in self._elements)
+        return "+".join(names) or str(self._checkpoint.dtype).removeprefix("torch.")
 
     def __contains__(self, name: str) -> bool:
         return self._stored_as(name) in self._checkpoint
@@ -56,8 +64,10 @@ class Matrices:
         """`as_stored` exempts it from INT8 at load."""
         load = self._checkpoint.load
         if isinstance(view, Quantised):
+            self._elements.add(view.element)
             return view.changed(lambda part: load(part, part.dtype))
         if self._format.int8_at_load and not as_stored:
+            self._elements.add(Element.INT8)
             return to_int8(load(view), _INT8_GROUP)
         return load(view)
 
@@ -86,7 +96,7 @@ class Matrices:
     def _codes(self, name: str, scheme: Scheme, shape: tuple[int, ...]) -> Tensor:
         (*outer, inputs), stored, view = shape, self._stored_as(name), self._checkpoint.view
         if scheme.element is Element.FP4 and inputs % 32:
-            raise AtomError(f"tensor {stored} has {inputs} inputs, not whole groups of 32")
+            raise CheckpointError(f"tensor {stored} has {inputs} inputs, not whole groups of 32")
         if stored.endswith("_blocks"):
             return view(stored, *outer, inputs // 32, 16, dtypes=["U8"]).flatten(-2)
         if stored.endswith("_packed"):  # four to a word, each with 128 added
@@ -101,7 +111,7 @@ class Matrices:
         spellings = f"{name}_scale", f"{name}_scale_inv", f"{name}_scales"
         found, groups = self._checkpoint.either(*spellings), -(-inputs // (scheme.group or inputs))
         if found not in self._checkpoint:
-            raise AtomError(
+            raise CheckpointError(
                 f"{name} is quantised, but the checkpoint lacks {' or '.join(spellings)}"
             )
         if scheme.element is Element.FP4:
@@ -129,7 +139,9 @@ class Matrices:
         )
         scales = view.float().reshape(shape)
         if not scales.is_meta and not (scales.isfinite() & (scales > 0 if divides else True)).all():
-            raise AtomError(f"tensor {name} holds a scale that cannot be used: {scales.min()}")
+            raise CheckpointError(
+                f"tensor {name} holds a scale that cannot be used: {scales.min()}"
+            )
         return scales
 
 

@@ -3,7 +3,6 @@
 It stays ROCm or CUDA in SGLang's eyes, so SGLang keeps its memory sizing, graphs and groups.
 """
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from sglang.srt.platforms.cuda import CudaSRTPlatform
 from sglang.srt.platforms.rocm import RocmSRTPlatform
 
+from atom_plugin import activation
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.sglang import HOST, seams
@@ -20,13 +20,7 @@ _StockPlatform: Any = RocmSRTPlatform if torch.version.hip else CudaSRTPlatform
 _PAGE_SIZE = 16  # AITER's attention takes nothing smaller
 
 _ATTENTION = "sglang.srt.layers.attention.base_attn_backend:AttentionBackend"
-RESOLVED = Seam(
-    "sglang.srt.arg_groups.model_override_base:resolving_view",
-    "prefill graphs are refused",
-    ("server_args",),
-)
 SEAMS = (
-    RESOLVED,
     seams.server_field("disable_prefill_cuda_graph"),
     Seam(f"{_ATTENTION}.init_cuda_graph_state", "the graphs' block table is sized there"),
     Seam(
@@ -39,13 +33,13 @@ SEAMS = (
 
 class AtomGpuPlatform(OurChoices, _StockPlatform):
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        super().apply_server_args_defaults(server_args)
-        server_args.page_size = server_args.page_size or _PAGE_SIZE
+        if activation.mode() == "full":
+            super().apply_server_args_defaults(server_args)
+            server_args.page_size = server_args.page_size or _PAGE_SIZE
 
 
 def install() -> None:
     from sglang.srt import platforms
-    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
     from atom_plugin.hosts.report import require_ours
@@ -54,22 +48,11 @@ def install() -> None:
     require_ours("platform", type(platforms.current_platform), AtomGpuPlatform)
     HOST.check(SEAMS)
     register_attention_backend(NAME)(AtomGpuAttentionBackend)
-    register_resolution_hook("handle_missing_default_values")(_early_defaults)
-    register_resolution_hook("handle_cuda_graph_config")(_decode_graphs_only)
-    # The first would freeze our planning in a graph, and the second reshapes the KV pool.
-    os.environ["SGLANG_ENABLE_METADATA_GLUE_GRAPH"] = "0"
-    os.environ["SGLANG_AITER_KV_CACHE_LAYOUT"] = "nhd"
+    seams.resolution_hook("handle_cuda_graph_config", _decode_graphs_only)
     AtomGpuPlatform.hooks_installed = True
-
-
-def _early_defaults(server_args: Any, stock_step: Callable[[Any], None]) -> None:
-    if server_args.device not in (None, "cuda"):
-        raise AtomError(f"drop --device {server_args.device}: ATOM_BACKEND=cpu serves on the CPU")
-    seams.DECLARE.resolve()(server_args, NAME, disable_prefill_cuda_graph=True)
-    stock_step(server_args)
 
 
 def _decode_graphs_only(server_args: Any, stock_step: Callable[[Any], None]) -> None:
     stock_step(server_args)
-    if RESOLVED.resolve()(server_args).cuda_graph_config.prefill.backend != "disabled":
+    if seams.RESOLVED.resolve()(server_args).cuda_graph_config.prefill.backend != "disabled":
         raise AtomError("we capture graphs for decoding only: drop --cuda-graph-backend-prefill")

@@ -50,7 +50,7 @@ def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
 
 
 def install() -> None:
-    seams.wrap(seams.TOKEN_BYTES, _token_bytes)
+    seams.TOKEN_BYTES.wrap(_token_bytes)
 
 
 def _token_bytes(stock: Callable[..., int], sizer: Any, kvc: Any, *args: Any, **kwargs: Any) -> int:

@@ -17,6 +17,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_observability, get_parallel
 from starlette.responses import JSONResponse
 
+from atom_plugin import activation
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.log import logger
 from atom_plugin.scheduling.counters import CounterExporter, Counters
@@ -86,7 +87,7 @@ class Pulse:
 def _watch_http_server(_result: None, manager: Any, *_args: Any, **_kwargs: Any) -> None:
     # The offline engine has no HTTP server, and its process is the caller's to end.
     http_server = sys.modules.get("sglang.srt.entrypoints.http_server")
-    if http_server and http_server.app.middleware_stack is None:
+    if activation.mode() != "off" and http_server and http_server.app.middleware_stack is None:
         http_server.app.add_middleware(_Watch, manager=manager)
 
 

@@ -1,7 +1,5 @@
 """Any of our models, as SGLang wants a model to look."""
 
-import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from sglang.srt.runtime_context import get_model, get_schedule, get_server_args
 from torch import Tensor
 
 from atom_plugin.contract import Limits
-from atom_plugin.hosts.quantisation import hosts_own
+from atom_plugin.hosts import stopping
 from atom_plugin.hosts.ranks import HostRanks
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.hosts.sglang.model_config import fields_of
@@ -27,6 +25,7 @@ class AtomModel(torch.nn.Module):
         self.config = config
         self.logits_processor = _LogitsProcessor(config)
 
+    @stopping.exit_on_refusal()
     def load_weights(self, _unstarted_stream: Any) -> None:
         """We read the files ourselves, so that a bad one is named."""
         served = seams.MODEL_CONFIG.resolve()(get_server_args())
@@ -73,17 +72,12 @@ def step_limits(context: int) -> Limits:
     return Limits(prefill + sequences, sequences, context)
 
 
-def install() -> None:
+def register() -> None:
     seams.MODELS.resolve().update(dict.fromkeys(ARCHITECTURES, AtomModel))
-    seams.wrap(seams.LOAD_STOCK_MODELS, _keep_stock_models)
-    # Prompt logprobs: through log_softmax, and in pieces small enough to stay near the cache.
-    os.environ["SGLANG_ENABLE_FAST_INPUT_LOGPROBS"] = "0"
-    os.environ.setdefault("SGLANG_LOGPROB_CHUNK_SIZE", "256")
 
 
-def _keep_stock_models(load: Callable[[Any], None], registry: Any) -> None:
-    load(registry)
-    stock = seams.STOCK_MODELS.resolve()("sglang.srt.models")
-    registry.models.update(
-        {hosts_own(name): stock[name] for name in ARCHITECTURES if name in stock}
-    )
+def unregister() -> None:
+    """SGLang loads its own models when it finds none of ours."""
+    models = seams.MODELS.resolve()
+    for architecture in ARCHITECTURES:
+        del models[architecture]

@@ -1,14 +1,16 @@
-"""Shows SGLang a model of ours without the parts that it would want its own kernels for."""
+"""Shows SGLang a model of ours as the operator meant it, less what SGLang has kernels for."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.choices import add_quantization_method_choices
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from atom_plugin.hosts import quantisation
+from atom_plugin.hosts import hand_over, hf_config
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.hosts.sglang.platform import NAME
+from atom_plugin.models.config_file import architecture_of
+from atom_plugin.models.config_values import check_values
 from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.formats import INT8_AT_LOAD
 
@@ -17,23 +19,44 @@ def is_ours(model_config: Any) -> bool:
     return model_config.hf_config.architectures[0] in ARCHITECTURES
 
 
-def fields_of(hf_config: Any) -> dict[str, Any]:
-    top = getattr(hf_config, "atom_index_topk", None)
-    return {**quantisation.fields_of(hf_config), "index_topk": top}
+def fields_of(config: Any) -> dict[str, Any]:
+    return {**hf_config.fields_of(config), "index_topk": getattr(config, "atom_index_topk", None)}
+
+
+def asked_quantisation(flag: str | None) -> str | None:
+    return None if flag == "unquant" else flag
 
 
 def install() -> None:
     add_quantization_method_choices([INT8_AT_LOAD])
-    seams.wrap(seams.READ_CONFIG, _claim)
+    seams.wrap_unless_handed_over(seams.PARSE_CONFIG, _parse)
+    seams.wrap_unless_handed_over(seams.CHOOSE_DTYPE, _choose_dtype)
+    seams.wrap_unless_handed_over(seams.READ_CONFIG, _claim)
     for seam in (seams.CHECK_QUANTISATION, seams.PAD_CONFIG):
-        seams.wrap(seam, _only_for_host_models)
-    register_resolution_hook("handle_model_specific_adjustments")(_adjust_only_host_models)
+        seams.wrap_unless_handed_over(seam, _only_for_host_models)
+    seams.wrap_unless_handed_over(seams.NAME_QUANTISATION, lambda _stock, _config: None)
+    seams.resolution_hook("handle_model_specific_adjustments", _adjust_only_host_models)
+
+
+def _parse(stock_step: Callable[..., Any], model: str, **options: Any) -> Any:
+    config = copy.deepcopy(stock_step(model, **options))  # which SGLang caches
+    if architecture_of(vars(config) | {"model_type": config.model_type}) in ARCHITECTURES:
+        if overrides := options.get("model_override_args"):
+            hf_config.apply_overrides(config, overrides, model, options.get("revision"))
+        check_values(config.to_dict())
+    config.atom_source = [model, options.get("revision")]
+    return config
+
+
+def _choose_dtype(stock_step: Callable[..., Any], config: Any, dtype: Any) -> Any:
+    if dtype == "auto" and hasattr(config, "atom_source"):
+        hf_config.fill_in_dtype(config, *config.atom_source)
+    return stock_step(config, dtype)
 
 
 def _claim(stock_step: Callable[[Any], None], model_config: Any) -> None:
-    config = model_config.hf_config
-    asked = None if model_config.quantization == "unquant" else model_config.quantization
-    model_config.quantization = quantisation.claim(config, asked)
+    config, asked = model_config.hf_config, asked_quantisation(model_config.quantization)
+    model_config.quantization = hand_over.claim_quantisation(config, asked)
     # SGLang's pool for sparse attention has the layout of its own indexer.
     if is_ours(model_config) and getattr(config, "index_topk", None) is not None:
         config.atom_index_topk = config.index_topk

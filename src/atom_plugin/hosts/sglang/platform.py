@@ -67,27 +67,18 @@ class AtomPlatform(OurChoices, CpuDeviceMixin, SRTPlatform):
 
 def install() -> None:
     from sglang.srt import platforms
-    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
     from atom_plugin.hosts.sglang.attention import AtomAttentionBackend
 
     report.require_ours("platform", type(platforms.current_platform), AtomPlatform)
     register_attention_backend(NAME)(AtomAttentionBackend)
-    register_resolution_hook("handle_missing_default_values")(_early_defaults)
-    seams.wrap(seams.KV_BUDGET, _kv_budget)
+    seams.KV_BUDGET.wrap(_kv_budget)
     seams.BIND_THREADS.replace(_keep_to_own_cores)
     seams.START_THREADS.replace(lambda **_: None)
     # Without graphs, nothing needs a step's inputs copied to fixed addresses.
     os.environ.setdefault("SGLANG_EAGER_INPUT_NO_COPY", "1")
     AtomPlatform.hooks_installed = True
-
-
-def _early_defaults(server_args: Any, stock_step: Callable[[Any], None]) -> None:
-    if server_args.device not in (None, "cpu"):
-        raise AtomError(f"we are serving on the CPU: drop --device {server_args.device}")
-    seams.DECLARE.resolve()(server_args, NAME, device="cpu")
-    stock_step(server_args)
 
 
 def _keep_to_own_cores(**_: Any) -> None:
@@ -107,5 +98,6 @@ def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> i
     # Every rank must come to the same number of tokens.
     budgets = HostRanks(seams.RANKS.resolve()()).all_gather(torch.tensor([[budget]]))
     AtomPlatform.kv_budget = budget = int(budgets.min())
-    logger.info("atom: the KV cache may take %.2f GiB", budget / 2**30)
+    if not asked.max_total_tokens:
+        logger.info("atom: the KV cache may take %.2f GiB", budget / 2**30)
     return budget

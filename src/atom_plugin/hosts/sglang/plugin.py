@@ -41,7 +41,10 @@ def register() -> None:
 
 
 def _install(mode: activation.Mode) -> None:
+    from atom_plugin.hosts import stopping
+
     Settings.from_env()
+    stopping.install()
     if mode == "full":
         # Once any package is named here, SGLang imports its own models only if it needs one.
         os.environ.setdefault("SGLANG_EXTERNAL_MODEL_PACKAGE", "atom_plugin.hosts")

@@ -1,17 +1,17 @@
 """The flags and models that we refuse under SGLang."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import torch
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.environ import envs
 
 from atom_plugin.hosts import ranks
 from atom_plugin.hosts.features import Feature, refuse
+from atom_plugin.hosts.flags import SAFETENSORS_LOADERS, spelt
 from atom_plugin.hosts.sglang import HOST, seams
 from atom_plugin.hosts.sglang.model_config import is_ours
-from atom_plugin.hosts.sglang.platform import NAME
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
 FLAGS = {
@@ -45,10 +45,6 @@ FLAGS = {
     Feature.DIFFUSION: ["dllm_algorithm"],
     Feature.FRONT_END: ["tokenizer_worker_num"],
     Feature.ATTENTION_VARIANT: ["enable_mis"],
-    Feature.ATTENTION_BACKEND: [
-        *("attention_backend", "prefill_attention_backend", "decode_attention_backend")
-    ],
-    Feature.SAMPLING_BACKEND: ["sampling_backend"],
     Feature.MODEL_IMPLEMENTATION: ["model_impl"],
     Feature.DETERMINISTIC_MODE: ["enable_deterministic_inference", "rl_on_policy_target"],
     Feature.LOGITS_PROCESSORS: ["enable_custom_logit_processor"],
@@ -66,9 +62,6 @@ FLAGS = {
     Feature.LOAD_FORMAT: [
         *("load_format", "weight_cache_mode", "startup_weight_load_mode", "model_checksum")
     ],
-    Feature.COMPILATION: [
-        *("enable_torch_compile", "enable_nvidia_megakernel", "enable_amd_monokernel")
-    ],
 }
 if seams.BEFORE_1_0:
     FLAGS[Feature.MULTIPLEXING] = ["enable_pdmux"]
@@ -76,49 +69,57 @@ else:
     FLAGS[Feature.MODEL_IMPLEMENTATION] += ["training_free_loop"]
     FLAGS[Feature.SLEEP] += ["checkpoint_prepare_on_startup"]
 
+_BF16 = ("bf16", "bfloat16")
 _HARMLESS = {
-    **dict.fromkeys([*FLAGS[Feature.ATTENTION_BACKEND], "sampling_backend"], NAME),
-    "load_format": "safetensors",
-    "model_impl": "sglang",
-    "moe_a2a_backend": "none",
-    "kv_cache_dtype": "fp8_e4m3",
+    "load_format": ("safetensors", *SAFETENSORS_LOADERS),
+    "model_impl": ("sglang",),
+    "moe_a2a_backend": ("none",),
+    "kv_cache_dtype": ("fp8_e4m3", *_BF16),
 }
 
 
 def install() -> None:
     HOST.check(seams.server_field(name) for names in FLAGS.values() for name in names)
-    register_resolution_hook("handle_hardware_runtime_validation")(_check_flags)
-    register_resolution_hook("handle_missing_default_values")(_check_model)
 
 
-def _check_flags(server_args: Any, stock_step: Callable[[Any], None]) -> None:
+def unschedulable(resolved: Any) -> str:
+    """The flags that our scheduler would refuse. Their loops land no step as it was launched."""
+    asked = {
+        "--pp-size": resolved.pp_size > 1,
+        "--dp-size": resolved.dp_size > 1,
+        "--disaggregation-mode": resolved.disaggregation_mode != "null",
+        "--enable-pdmux": getattr(resolved, "enable_pdmux", False),
+        "--tokenizer-worker-num": resolved.tokenizer_worker_num > 1,
+        "--dllm-algorithm": resolved.dllm_algorithm,
+        "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
+    }
+    return " and ".join(flag for flag, given in asked.items() if given)
+
+
+def check_flags(server_args: Any) -> None:
     defaults = {field.name: field.default for field in msgspec.structs.fields(server_args)}
 
     def given(name: str) -> bool:
-        default = defaults[name]
-        return getattr(server_args, name) not in (default, _HARMLESS.get(name, default), False)
+        return getattr(server_args, name) not in (defaults[name], *_HARMLESS.get(name, ()), False)
 
     refuse(
         {
-            feature: " and ".join(f"--{name.replace('_', '-')}" for name in filter(given, names))
+            feature: " and ".join(map(spelt, filter(given, names)))
             for feature, names in FLAGS.items()
         }
     )
-    stock_step(server_args)
 
 
-def _check_model(server_args: Any, stock_step: Callable[[Any], None]) -> None:
-    stock_step(server_args)
-    model = seams.MODEL_CONFIG.resolve()(server_args)
+def check_model(server_args: Any, model: Any) -> None:
     config, ours = model.hf_text_config, is_ours(model)
+    kv_dtypes = ["auto", *(_BF16 if model.dtype == torch.bfloat16 else ())]
+    kv_dtypes += ["fp8_e4m3"] if ours else []
     refuse(
         {
             Feature.POOLING: not model.is_generation,
             Feature.MULTIMODAL: bool(model.is_multimodal),
             Feature.ENCODER: bool(model.is_encoder_decoder),
-            Feature.KV_DTYPE: server_args.kv_cache_dtype != "auto"
-            and not ours
-            and "--kv-cache-dtype",
+            Feature.KV_DTYPE: server_args.kv_cache_dtype not in kv_dtypes and "--kv-cache-dtype",
             Feature.LATENT_ATTENTION: not ours
             and (model.attention_arch.name == "MLA" or bool(getattr(config, "kv_lora_rank", 0))),
             Feature.RECURRENT_STATE: seams.RECURRENT_CONFIG.resolve()(model) is not None,

@@ -3,11 +3,10 @@
 The scheduler's seams are beside the scheduler.
 """
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
+from atom_plugin import activation
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.sglang import HOST
 
@@ -23,6 +22,30 @@ MODEL_CONFIG = Seam(
     "sglang.srt.arg_groups.model_override_base:model_config_of",
     "a model is refused before its weights are fetched",
     ("server_args",),
+)
+RESOLVED = Seam(
+    "sglang.srt.arg_groups.model_override_base:resolving_view",
+    "some flags must be read as SGLang has resolved them so far",
+    ("server_args",),
+)
+STOCK_PARSE_CONFIG = Seam(
+    "sglang.srt.utils.hf_transformers_utils:get_config",
+    "a model that is not ours is handed over before we touch its config",
+    ("model", "trust_remote_code", "revision", "model_override_args", "model_config_parser"),
+)
+PARSE_CONFIG = Seam(
+    "sglang.srt.configs.model_config:get_config",
+    "an override must reach the keys that are derived from it",
+    ("model",),
+)
+CHOOSE_DTYPE = Seam(
+    "sglang.srt.configs.model_config:_get_and_verify_dtype",
+    "it would take fp16 for a config that names no dtype",
+    ("config", "dtype"),
+)
+NAME_QUANTISATION = Seam(
+    "sglang.srt.configs.model_config:ModelConfig.get_quantization_config_log_str",
+    "for one log line, it would ask the hub for a file that we never read",
 )
 READ_CONFIG = Seam(
     "sglang.srt.configs.model_config:ModelConfig._derive_model_shapes",
@@ -69,11 +92,6 @@ READY = Seam(
 MODELS = Seam(
     "sglang.srt.models.registry:ModelRegistry.models", "our models are registered in that table"
 )
-LOAD_STOCK_MODELS = Seam(
-    "sglang.srt.models.registry:_ModelRegistry._load_default_models",
-    "a format that is not ours needs the model that we replace",
-)
-STOCK_MODELS = Seam("sglang.srt.models.registry:import_model_classes", LOAD_STOCK_MODELS.reason)
 PAD_CONFIG = Seam(
     "sglang.srt.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
     "it pads a model's sizes for SGLang's own CPU kernels",
@@ -151,23 +169,37 @@ SHELL = (
     *(DECLARE, MODEL_CONFIG, RECURRENT_CONFIG, LAUNCH, VALIDATE_REQUEST),
     *(READY, MODELS, PAD_CONFIG, RANKS, BIND_THREADS, START_THREADS),
     *(READ_CONFIG, CHECK_QUANTISATION, LATENT_BUFFERS, TOKEN_BYTES),
-    *(LOAD_STOCK_MODELS, STOCK_MODELS),
+    *(RESOLVED, PARSE_CONFIG, STOCK_PARSE_CONFIG, CHOOSE_DTYPE, NAME_QUANTISATION),
     *(KV_BUDGET, KV_BUFFERS, WINDOW_SLOTS, HEAD, LOGPROBS, SAMPLE),
     *((SEND_REQUEST, BATCH_SAMPLING) if BEFORE_1_0 else (BATCH_SEEDS, COUNT_TOKENS)),
 )
 
 
 def wrap(seam: Seam, hook: Callable[..., Any]) -> None:
-    """Call `hook(original, ...)` in the seam's place.
+    seam.wrap(hook)
+
+
+def wrap_unless_handed_over(seam: Seam, hook: Callable[..., Any]) -> None:
+    """For the front end, which learns only from its flags that the model is not ours to serve.
 
     SGLang's own hook registry only logs a hook that it cannot apply.
     """
-    found = seam.resolve()
-    on_class = inspect.ismethod(found)
-    original = found.__func__ if on_class else found
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
+    def either(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if activation.mode() == "full":
+            return hook(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
-    seam.replace(classmethod(wrapped) if on_class else wrapped)
+    seam.wrap(either)
+
+
+def resolution_hook(step: str, hook: Callable[[Any, Callable[[Any], None]], None]) -> None:
+    """Call `hook(server_args, stock_step)` for that step, unless the model is handed over."""
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+    @register_resolution_hook(step)
+    def either(server_args: Any, stock_step: Callable[[Any], None]) -> None:
+        if activation.mode() == "full":
+            hook(server_args, stock_step)
+        else:
+            stock_step(server_args)

@@ -15,11 +15,12 @@ from atom_plugin.hosts.sglang import (
     platform,
     refusals,
     requests,
+    resolution,
     sampler,
     seams,
 )
 from atom_plugin.hosts.sglang.attention import AtomAttentionBackend
-from atom_plugin.kernels.selection import backend, on_gpu
+from atom_plugin.kernels.selection import on_gpu
 
 
 def install() -> None:
@@ -30,10 +31,11 @@ def install() -> None:
         gpu_platform.install()
     else:
         platform.install()
-    for part in (refusals, requests, model_config, model, kv_pools, sampler):
+    for part in (refusals, requests, model_config, resolution, kv_pools, sampler):
         part.install()
-    seams.wrap(seams.READY, _verify)
-    seams.wrap(seams.LAUNCH, _lower_context_in_front_end)
+    model.register()
+    seams.READY.wrap(_verify)
+    seams.wrap_unless_handed_over(seams.LAUNCH, _lower_context_in_front_end)
 
 
 def _verify(tell_ready: Callable[[Any], Any], scheduler: Any) -> Any:
@@ -43,16 +45,13 @@ def _verify(tell_ready: Callable[[Any], Any], scheduler: Any) -> Any:
     report.require_ours("scheduler", type(scheduler), AtomScheduler)
     report.require_ours("attention", type(runner.attn_backend), AtomAttentionBackend)
     report.require_ours("sampler", type(runner.sampler), sampler.AtomSampler)
+    decoder = None
     if model_config.is_ours(runner.model_config):
         report.require_ours("model", type(runner.model), model.AtomModel)
-        model_name = type(runner.model.decoder).__name__
-    else:
-        report.warn_of_fallback(runner.model_config.hf_config.architectures[0])
-        model_name = "host"
-    if get_parallel().tp_rank == 0:
+        decoder = runner.model.decoder
+    if (parallel := get_parallel()).tp_rank == 0:
         _warn_if_context_is_lowered(runner)
-        kernels = backend()
-        report.announce(HOST, kernels.name, kernels.isa, model_name, AtomScheduler.__name__)
+        report.announce_model(HOST, AtomScheduler.__name__, decoder, runner.dtype, parallel.tp_size)
     return tell_ready(scheduler)
 
 

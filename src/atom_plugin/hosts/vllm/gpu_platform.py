@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from atom_plugin import activation
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import refusals, scheduling
@@ -27,16 +28,17 @@ SEAMS = (
 
 
 class AtomGpuPlatform(StockPlatform):
-    """vLLM keeps its runner, its sampler and its process groups."""
+    """vLLM keeps its runner, sampler and groups. For a model that is handed over, it keeps all."""
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
         super().apply_config_platform_defaults(vllm_config)
+        if activation.mode() != "full":
+            return
         compilation, cache = vllm_config.compilation_config, vllm_config.cache_config
-        if compilation.mode is None:
-            compilation.mode = CompilationMode.NONE
+        compilation.mode = CompilationMode.NONE
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         # It would be sized after the graphs are captured, and a cache's size picks its kernels.
@@ -45,12 +47,14 @@ class AtomGpuPlatform(StockPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        refusals.check_config(vllm_config)
-        name_ours(vllm_config.parallel_config, "worker_cls", WORKER)
-        name_ours(vllm_config.scheduler_config, "scheduler_cls", scheduling.SCHEDULER)
+        if activation.mode() == "full":
+            refusals.check_config(vllm_config)
+            name_ours(vllm_config.parallel_config, "worker_cls", WORKER)
+        if activation.mode() != "off":
+            name_ours(vllm_config.scheduler_config, "scheduler_cls", scheduling.SCHEDULER)
+            # Our scheduler fails a request whose logits are NaN, if vLLM's sampler counts them.
+            os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
         super().check_and_update_config(vllm_config)
-        # Our scheduler fails a request whose logits are NaN, if vLLM's sampler counts them.
-        os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
         # Counting the GPUs may have started the runtime, which does not survive a fork.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
@@ -58,5 +62,9 @@ class AtomGpuPlatform(StockPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
     ) -> str:
+        if activation.mode() != "full":
+            return super().get_attn_backend_cls(
+                selected_backend, attn_selector_config, *args, **kwargs
+            )
         refusals.check_attention(attn_selector_config)
         return "atom_plugin.hosts.vllm.gpu_attention.AtomGpuAttentionBackend"

@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
+from atom_plugin.hosts import stopping
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST
 from atom_plugin.hosts.vllm.verification import verify_and_announce
@@ -22,6 +23,11 @@ HOST.check(SEAMS)
 
 
 class AtomGpuWorker(Worker):
+    @stopping.exit_on_refusal()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+
+    @stopping.exit_on_refusal()
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         verify_and_announce(self.vllm_config, self.get_model())

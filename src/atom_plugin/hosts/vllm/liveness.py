@@ -8,12 +8,16 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
+from starlette.responses import JSONResponse
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from atom_plugin import activation
+from atom_plugin.errors import AtomError
 from atom_plugin.log import logger
 from atom_plugin.scheduling.counters import CounterExporter, Counters
 from atom_plugin.scheduling.liveness import (
@@ -43,6 +47,8 @@ def watching(stock_watchdog: Callable) -> Callable:
     """In the API server: vLLM's own watchdog, with ours beside it."""
 
     def watchdog_loop(server: Any, engine: Any) -> Coroutine[Any, Any, None]:
+        if activation.mode() == "off" and activation.has_stepped_back():
+            return stock_watchdog(server, engine)
         return _Watch(server, engine).run(stock_watchdog(server, engine))
 
     return watchdog_loop
@@ -58,6 +64,15 @@ class _Watch:
         self._stop_requested = False
         self._stop_engine, engine.shutdown = engine.shutdown, self._on_engine_shutdown
         self._stop_server, server.shutdown = server.shutdown, self._on_server_shutdown
+        self._app, server.config.loaded_app = server.config.loaded_app, self._serve
+
+    async def _serve(self, scope: dict, receive: Any, send: Any) -> None:
+        """While it drains, vLLM would look healthy and answer each new request with 500."""
+        app = self._app
+        if self._stop_requested and scope["type"] == "http" and "/metrics" not in scope["path"]:
+            error = {"error": {"message": "atom: the server is shutting down"}}
+            app = JSONResponse(error, HTTPStatus.SERVICE_UNAVAILABLE)
+        await app(scope, receive, send)
 
     async def run(self, stock_watchdog: Coroutine[Any, Any, None]) -> None:
         watches = [self._watch(*each) for each in enumerate(self._client.core_engines)]
@@ -112,4 +127,4 @@ class _Watch:
             kill_all(self._processes)
         await self._stop_server(*args, **kwargs)
         if engine_lost:
-            raise RuntimeError("atom: the server has stopped because its engine died or stalled")
+            raise AtomError("the server has stopped because its engine died or stalled")

@@ -12,13 +12,21 @@ from vllm.forward_context import get_forward_context
 
 from atom_plugin.contract import KVCache
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts.quantisation import fields_of
+from atom_plugin.hosts.hf_config import fields_of
 from atom_plugin.hosts.ranks import HostRanks
 from atom_plugin.hosts.vllm.refusals import FP8_CACHES
 from atom_plugin.kernels import selection
 from atom_plugin.models.registry import load_model
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files
+
+
+def served_fields(model_config: Any) -> dict[str, Any]:
+    fields = fields_of(model_config.hf_config)
+    # vLLM unties any checkpoint that stores a head, even one that stores no other table.
+    if getattr(model_config, "word_embeddings_untied_by_checkpoint", False):
+        fields["tie_word_embeddings"] = True
+    return fields
 
 
 class AtomModel(torch.nn.Module):
@@ -32,7 +40,7 @@ class AtomModel(torch.nn.Module):
         config = vllm_config.model_config
         self.decoder = load_model(
             config.architecture,
-            fields_of(config.hf_config),
+            served_fields(config),
             index_files(
                 locate(config.model, config.revision, vllm_config.load_config.download_dir)
             ),

@@ -4,7 +4,9 @@ vLLM only logs a failure to import this, so it imports little until it is called
 """
 
 import functools
+import multiprocessing
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from atom_plugin import activation
@@ -33,13 +35,19 @@ def platform() -> str | None:
 
 @functools.cache
 def register() -> None:
-    from atom_plugin.hosts.vllm import scheduling
+    from atom_plugin.hosts import stopping
+    from atom_plugin.hosts.vllm import logs, scheduling
 
     try:
         _add_flag()
         if activation.mode() == "full":
             _take_over()
         scheduling.install()
+        if scheduling._asked_for():
+            HOST.check([seams.EXECUTOR])
+            seams.EXECUTOR.wrap(_start_executor)
+            stopping.install()
+            logs.hide_untrue_lines()
     except AtomError as error:
         raise SystemExit(str(error)) from None
 
@@ -59,36 +67,39 @@ def _add_flag() -> None:
 def _take_over() -> None:
     HOST.check(seams.FRONT_END)  # before the imports that a moved seam would break
 
-    from vllm import ModelRegistry, envs
+    from vllm import envs
     from vllm.platforms import current_platform
 
-    from atom_plugin.hosts import quantisation, report
+    from atom_plugin.hosts import report
     from atom_plugin.hosts.vllm import refusals
     from atom_plugin.hosts.vllm.model import AtomModel
+    from atom_plugin.hosts.vllm.model_config import ModelClaim
     from atom_plugin.hosts.vllm.platform import AtomPlatform
     from atom_plugin.kernels.selection import on_gpu
-    from atom_plugin.models.registry import ARCHITECTURES
 
     if envs.VLLM_TARGET_DEVICE == "cpu":
         raise AtomError("VLLM_TARGET_DEVICE=cpu makes vLLM skip platform plugins: unset it")
     platform_class, model_class = _gpu_classes() if on_gpu() else (AtomPlatform, AtomModel)
     report.require_ours("platform", type(current_platform), platform_class)
-    for architecture in ARCHITECTURES:
-        if stock := ModelRegistry.models.get(architecture):
-            ModelRegistry.models[quantisation.hosts_own(architecture)] = stock
-        ModelRegistry.register_model(architecture, model_class)
-    stock_verify, stock_describe = seams.EARLY_CONFIG.resolve(), seams.QUANTISATION.resolve()
+    ModelClaim(model_class).install()
 
-    def describe(model: Any, *args: Any, **kwargs: Any) -> Any:
-        model.quantization = quantisation.claim(model.hf_config, model.quantization)
-        return stock_describe(model, *args, **kwargs)
-
-    def verify(config: Any) -> None:
-        refusals.check_config(config)
+    def verify(stock_verify: Callable[[Any], None], config: Any) -> None:
+        if activation.mode() == "full":
+            refusals.check_config(config)
         stock_verify(config)
 
-    seams.EARLY_CONFIG.replace(verify)
-    seams.QUANTISATION.replace(describe)
+    seams.EARLY_CONFIG.wrap(verify)
+
+
+def _start_executor(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    from atom_plugin.hosts import stopping
+    from atom_plugin.scheduling import liveness
+
+    # An offline program may run the engine in a process of its own, which is not ours to end.
+    if multiprocessing.current_process().name.startswith("EngineCore"):
+        liveness.exit_with_parent()
+    with stopping.exit_on_refusal():
+        start(*args, **kwargs)
 
 
 def _gpu_classes() -> tuple[type, type]:

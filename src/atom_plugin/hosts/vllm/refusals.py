@@ -5,6 +5,8 @@ from typing import Any
 
 from atom_plugin.hosts import ranks
 from atom_plugin.hosts.features import Feature, refuse
+from atom_plugin.hosts.flags import spelt
+from atom_plugin.hosts.vllm.scheduling import SCHEDULER
 from atom_plugin.models.registry import ARCHITECTURES
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
@@ -17,8 +19,16 @@ def check_config(config: Any) -> None:
         ranks.check_size(config.model_config.hf_config, size, "--tensor-parallel-size")
 
 
+def unschedulable(args: Any, model: Any) -> str:
+    """What our scheduler would refuse of these EngineArgs and this ModelConfig."""
+    return _flags(
+        enable_fault_tolerance=args.enable_fault_tolerance,
+        scheduler_cls=args.scheduler_cls not in (None, SCHEDULER),
+    ) or ("diffusion" if model.is_diffusion else "")
+
+
 def _flags(**asked: object) -> str:
-    return ", ".join(f"--{name.replace('_', '-')}" for name, on in asked.items() if on)
+    return ", ".join(spelt(name) for name, on in asked.items() if on)
 
 
 def _of_engine(config: Any) -> Mapping[Feature, object]:
@@ -49,10 +59,6 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
             kv_offloading_size=config.cache_config.kv_offloading_size,
             ec_transfer_config=config.ec_transfer_config,
         ),
-        Feature.ATTENTION_BACKEND: _flags(
-            attention_backend=config.attention_config.backend,
-            attention_config=config.attention_config.backend_per_kind,
-        ),
         Feature.LAYER_OUTPUTS: _flags(
             enable_return_routed_experts=config.aux_output_config.enable_return_routed_experts
         ),
@@ -66,7 +72,6 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
         Feature.LOAD_FORMAT: _flags(
             load_format=config.load_config.load_format not in ("auto", "hf", "safetensors")
         ),
-        Feature.COMPILATION: _flags(compilation_config=config.compilation_config.mode),
     }
 
 
@@ -75,7 +80,11 @@ def _of_model(config: Any) -> Mapping[Feature, object]:
     ours = model.architecture in ARCHITECTURES
     cache_dtypes = "auto", str(model.dtype)[6:], *(FP8_CACHES if ours else ())
     return {
-        Feature.KV_DTYPE: _flags(kv_cache_dtype=cache_dtype not in cache_dtypes),
+        Feature.KV_DTYPE: _flags(
+            kv_cache_dtype=cache_dtype not in cache_dtypes,
+            kv_cache_dtype_skip_layers=cache_dtype in FP8_CACHES
+            and config.cache_config.kv_cache_dtype_skip_layers,
+        ),
         Feature.QUANTISATION: _flags(quantization_config=ours and model.quantization_config),
         Feature.POOLING: model.runner_type != "generate"
         and (_flags(runner=model.runner != "auto", convert=model.convert != "auto") or True),

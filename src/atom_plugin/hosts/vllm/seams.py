@@ -11,17 +11,29 @@ EARLY_CONFIG = Seam(
     "we refuse a feature there, before vLLM blames the model for it",
 )
 
-QUANTISATION = Seam(
+MODEL_ARGUMENTS = Seam(
+    "vllm.engine.arg_utils:EngineArgs.create_model_config",
+    "we review the flags there, once the model is known",
+)
+
+READ_CONFIG = Seam(
     "vllm.config.model:ModelConfig.get_model_arch_config",
-    "we claim a checkpoint's quantisation there, before vLLM checks it against its own kernels",
+    "we claim a checkpoint there, before vLLM checks it against its own model and kernels",
+)
+
+EXECUTOR = Seam(
+    "vllm.v1.executor.abstract:Executor.__init__",
+    "an engine must watch its server from before it loads the model",
+    ("vllm_config",),
 )
 
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 FRONT_END = (
     ARGUMENTS,
     EARLY_CONFIG,
-    QUANTISATION,
-    Seam("vllm:ModelRegistry.models", "a format that is not ours needs the model that we replace"),
+    MODEL_ARGUMENTS,
+    READ_CONFIG,
+    Seam("vllm:ModelRegistry.models", "a model that is handed over needs those that we replace"),
     Seam("vllm.distributed:get_tp_group", "our models sum over its ranks"),
     Seam(f"{_PLATFORM}.apply_config_platform_defaults", "compilation is turned off there"),
     Seam(f"{_PLATFORM}.check_and_update_config", "our worker and scheduler are named there"),

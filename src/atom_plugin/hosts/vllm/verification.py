@@ -9,7 +9,6 @@ from atom_plugin.hosts.vllm import HOST
 from atom_plugin.hosts.vllm.attention import AtomAttentionBackend
 from atom_plugin.hosts.vllm.model import AtomModel
 from atom_plugin.hosts.vllm.scheduler import AtomScheduler
-from atom_plugin.kernels import selection
 from atom_plugin.models.registry import ARCHITECTURES
 
 
@@ -19,13 +18,10 @@ def verify_and_announce(config: Any, model: Any) -> None:
     for layer in config.compilation_config.static_forward_context.values():
         if hasattr(layer, "get_attn_backend"):
             report.require_ours("attention", layer.get_attn_backend(), AtomAttentionBackend)
-    architecture = config.model_config.architecture
-    if architecture in ARCHITECTURES:
+    decoder = None
+    if config.model_config.architecture in ARCHITECTURES:
         report.require_ours("model", type(model), AtomModel)
-        family = type(model.decoder).__name__
-    else:
-        report.warn_of_fallback(architecture)
-        family = "host"
-    backend = selection.backend()
-    if get_tp_group().is_first_rank:
-        report.announce(HOST, backend.name, backend.isa, family, scheduler.__name__)
+        decoder = model.decoder
+    if (ranks := get_tp_group()).is_first_rank:
+        dtype = config.model_config.dtype
+        report.announce_model(HOST, scheduler.__name__, decoder, dtype, ranks.world_size)

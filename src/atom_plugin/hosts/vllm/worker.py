@@ -1,6 +1,5 @@
 """vLLM's CPU worker, with our defaults for threads and memory. It verifies what is in use."""
 
-import logging
 import os
 from typing import Any
 
@@ -9,7 +8,7 @@ from vllm import envs
 from vllm.utils.cpu_resource_utils import parse_id_list
 
 from atom_plugin import machine
-from atom_plugin.hosts import kv_memory, report
+from atom_plugin.hosts import kv_memory, report, stopping
 from atom_plugin.hosts.vllm import HOST, seams
 
 HOST.check(seams.WORKER)  # before the imports that a moved seam would break
@@ -37,13 +36,11 @@ class AtomWorker(CPUWorker):
 
     def init_device(self) -> None:
         set_num_threads = torch.set_num_threads  # The parent disables it.
-        _hide(CPUWorker.__module__, "LD_PRELOAD")  # We have no use for what it asks for.
         super().init_device()
         torch.set_num_threads = set_num_threads
 
+    @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        # It would time a stream that our models never start.
-        _hide("vllm.model_executor.model_loader.default_loader", "Loading weights took")
         super().load_model(*args, **kwargs)
         native = isinstance(self.get_model(), AtomModel) and selection.backend().name == "cpu"
         # Idle torch threads spin, on the cores that our own threads need.
@@ -69,13 +66,10 @@ class AtomWorker(CPUWorker):
         with kv_memory.LazyZeros():
             super().initialize_from_config(*args, **kwargs)
 
+    @stopping.exit_on_refusal()
     def compile_or_warm_up_model(self) -> Any:
         """vLLM's warm-up runs real requests, so what would break on the first one breaks here."""
         times = super().compile_or_warm_up_model()
         report.require_ours("sampler", type(self.model_runner.sampler), sampler.AtomSampler)
         verify_and_announce(self.vllm_config, self.get_model())
         return times
-
-
-def _hide(logger: str, text: str) -> None:
-    logging.getLogger(logger).addFilter(lambda record: text not in record.getMessage())

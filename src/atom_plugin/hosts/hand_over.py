@@ -1,0 +1,67 @@
+"""Whose model serves a checkpoint. Start-up and the doctor both ask here.
+
+Ours, if we have its family and its format. Otherwise on a GPU it is handed over whole to the host,
+and on a CPU, where the host has no kernels, the host's model falls back on our attention.
+"""
+
+from typing import Any
+
+from atom_plugin import activation
+from atom_plugin.errors import AtomError
+from atom_plugin.hosts import quantisation
+from atom_plugin.kernels.selection import on_gpu
+from atom_plugin.log import logger
+from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.weights.formats import INT8_AT_LOAD
+
+
+def reason_for(architecture: str, stored: Any, asked: str | None) -> str | None:
+    """Why the model must be handed over, if it must. Refuses one that nobody here can serve.
+
+    `stored` is its quantization_config, and `asked` is --quantization.
+    """
+    host_can_serve = on_gpu() and asked != INT8_AT_LOAD
+    if architecture in ARCHITECTURES:
+        obstacle = quantisation.obstacle(stored, asked)
+        if obstacle and not host_can_serve:
+            raise obstacle
+        return obstacle.cause if obstacle else None
+    if host_can_serve:
+        return f"we have no {architecture}"
+    if stored or asked:
+        raise AtomError(
+            f"we have no {architecture}, and cannot serve the host's own model quantised",
+            f"drop --quantization {asked}" if asked else "choose its 16-bit checkpoint",
+        )
+    return None
+
+
+def if_needed(hf_config: Any, asked: str | None, unschedulable: str) -> bool:
+    """Hands the model over if it must be. `unschedulable` names what our scheduler refuses."""
+    reason = _reason_for_config(hf_config, asked)
+    if reason is None:
+        return False
+    activation.step_back("off" if unschedulable else "scheduler")
+    logger.warning(
+        "atom: %s, so the host serves this model with its own code and kernels. %s",
+        reason,
+        (
+            f"With {unschedulable}, its scheduler too"
+            if unschedulable
+            else "Only the scheduler is ours"
+        ),
+    )
+    return True
+
+
+def claim_quantisation(hf_config: Any, asked: str | None) -> str | None:
+    """Hides a format of ours from the host. Returns what --quantization should be for the host."""
+    if _reason_for_config(hf_config, asked):
+        return asked
+    quantisation.hide(hf_config, asked)
+    return None
+
+
+def _reason_for_config(hf_config: Any, asked: str | None) -> str | None:
+    architecture = (hf_config.architectures or ["unnamed architecture"])[0]
+    return reason_for(architecture, quantisation.stored_format(hf_config), asked)

@@ -1,0 +1,108 @@
+"""How the start-up tests take SGLang as far as its resolved flags. Each call runs in a fork."""
+
+import os
+import shlex
+import sys
+from importlib.machinery import ModuleSpec
+from unittest.mock import Mock
+
+from tests.e2e.server import LOOPBACK
+from tests.gpu.rocm_machine import MEMORY, answer_device_queries
+
+OVERRIDES = "--json-model-override-args"
+EXTRAS = "--model-loader-extra-config"
+MODELS = "srt/models"
+
+
+def import_host():
+    os.environ.update(LOOPBACK, ATOM_PLUGIN="1", SGLANG_EXTERNAL_MODEL_PACKAGE="atom_plugin.hosts")
+    from atom_plugin.hosts.sglang import seams
+
+    for seam in seams.SHELL:
+        seam.resolve()
+    import atom_plugin.hosts.sglang.scheduler
+    import atom_plugin.hosts.sglang.startup  # noqa: F401
+
+
+class _EmptyGpuLibraries:
+    """On ROCm, SGLang imports kernel libraries that cannot load here. None of them may be run."""
+
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] in ("aiter", "common_ops"):
+            return ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        def attribute(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return Mock(side_effect=AssertionError(f"{module.__name__}.{name} was called"))
+
+        module.__file__, module.__getattr__ = None, attribute
+
+
+def import_host_on_rocm():
+    os.environ.update(LOOPBACK, ATOM_PLUGIN="1")
+    answer_device_queries()
+    sys.meta_path.append(_EmptyGpuLibraries())
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.utils import common
+
+    common.get_amdgpu_memory_capacity = lambda: MEMORY >> 20  # It would ask rocminfo.
+    try:
+        load_plugins()
+    except SystemExit as error:  # which would end the pool without a word
+        raise RuntimeError(error) from None
+
+
+def resolve(model, flags="", env=()):
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    os.environ.update(env)
+    load_plugins()
+    argv = ["--model-path", str(model), "--plugin", "atom", "--skip-tokenizer-init"]
+    server_args = prepare_server_args([*argv, *shlex.split(flags)])
+    server_args.resolve_once()
+    return server_args
+
+
+def resolved_flags(*args):
+    resolved = resolve(*args).resolved_dict()
+    return {name: value for name, value in resolved.items() if isinstance(value, int | str)}
+
+
+def served_model(model, flags=""):
+    """The config that our model would be given, and its dtype."""
+    from atom_plugin.hosts.sglang import model_config, seams
+
+    served = seams.MODEL_CONFIG.resolve()(resolve(model, flags))
+    return model_config.fields_of(served.hf_config), served.dtype
+
+
+def who_serves(model, flags=""):
+    """The package of each part that would be used. The engine is a new process, and asks afresh."""
+    from atom_plugin import activation
+    from atom_plugin.hosts.sglang import seams
+
+    server_args = resolve(model, flags)
+    served = seams.MODEL_CONFIG.resolve()(server_args)
+    ours = {
+        "model": activation.mode() == "full",
+        "attention": server_args.resolved_dict()["attention_backend"] == "atom",
+        "scheduler": activation.mode() != "off",
+        "quantisation": not served.quantization,
+    }
+    assert ("LlamaForCausalLM" in seams.MODELS.resolve()) == ours["model"]
+    return {part: "atom_plugin" if is_ours else "sglang" for part, is_ours in ours.items()}
+
+
+def unknown_flags():
+    import msgspec
+    from sglang.srt.server_args import ServerArgs
+
+    from atom_plugin.hosts.sglang.flags import TABLE
+
+    return [each.name for each in msgspec.structs.fields(ServerArgs) if not TABLE.knows(each.name)]

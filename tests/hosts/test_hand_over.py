@@ -1,0 +1,43 @@
+"""On a GPU, a model that is not ours gets the host's own model and attention, and our scheduler."""
+
+from tests.conftest import HOST
+from tests.hosts.forks import config_only, logged, starter
+from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
+
+OURS = dict.fromkeys(["model", "attention", "scheduler", "quantisation"], "atom_plugin")
+HANDED_OVER = OURS | {"model": HOST, "attention": HOST}
+
+
+def _who_serves_and_log(model, flags=""):
+    with logged() as lines:
+        return starter().who_serves(model, flags), lines
+
+
+def test_a_model_with_features_that_we_refuse(on_rocm, tmp_path):
+    """On our attention, its soft-capping and each of these flags would be refused."""
+    gemma = config_only(tmp_path, "Gemma2ForCausalLM", "gemma2", dtype="bfloat16")
+    parts, (line,) = on_rocm(_who_serves_and_log, gemma, "--kv-cache-dtype fp8 --cpu-offload-gb 1")
+    assert parts == HANDED_OVER
+    assert "we have no Gemma2ForCausalLM" in line and "Only the scheduler is ours" in line
+
+
+def _one_after_another(*models):
+    return [starter().who_serves(model) for model in models]
+
+
+def test_a_format_that_is_not_ours_and_then_one_that_is(on_rocm, tmp_path):
+    awq, fp8 = quantised(tmp_path / "awq", LLAMA, AWQ), quantised(tmp_path / "fp8", LLAMA, FP8)
+    assert on_rocm(_one_after_another, awq, fp8) == [HANDED_OVER | {"quantisation": HOST}, OURS]
+
+
+UNSCHEDULABLE = {
+    "vllm": "--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler",
+    "sglang": "--tokenizer-worker-num 2",
+}
+
+
+def test_a_flag_that_our_scheduler_refuses_leaves_it_all_to_the_host(on_rocm, tmp_path):
+    awq, flags = quantised(tmp_path, LLAMA, AWQ), UNSCHEDULABLE[HOST]
+    parts, (line,) = on_rocm(_who_serves_and_log, awq, flags)
+    assert set(parts.values()) == {HOST}
+    assert f"With {flags.split()[0]}, its scheduler too" in line
