@@ -11,10 +11,6 @@ entries:
         thresholds:
           acc: {max_drop: 0.02, source: transformers}
           perplexity: {max_ratio: 1.02, source: transformers}
-      gsm8k:
-        rows: 8
-        thresholds:
-          exact_match: {max_drop: 0.125, source: transformers}
       decode: &decode
         rows: 16
         thresholds:

@@ -41,11 +41,14 @@ def test_a_bad_argument(capsys, arguments, cause):
 @pytest.mark.parametrize("fault", ["none", "rope", "decode"])
 def test_a_faulty_model_fails_the_job(tmp_path, fault):
     entries = {entry["name"]: entry for entry in catalogue.load()}
-    del entries["smollm2"]["tasks"]["gsm8k"], entries["smollm2"]["tasks"]["decode"]
+    del entries["smollm2"]["tasks"]["decode"]
+    if fault == "none":  # A stored catalogue may hold a threshold that cannot fail.
+        thresholds = {"exact_match": {"max_drop": 0.125, "source": "transformers"}}
+        entries["smollm2"]["tasks"]["gsm8k"] = {"rows": 1, "thresholds": thresholds}
     chosen = [entries["smollm2"], entries["smollm2-fp32"], entries["llama3-8b"]]
     chosen[-1]["hardware"]["amd_gpus"] = 1000
     (tmp_path / "c.yaml").write_text(yaml.safe_dump({"version": 1, "entries": chosen}))
-    rows = [{"text": text.rstrip(",:"), "question": "q", "answer": "a"} for text in TEXTS]
+    rows = [{"text": text.rstrip(",:"), "question": "q", "answer": "a"} for text in TEXTS * 2]
     for name in ("lambada_test", "gsm8k_test", "gsm8k_train"):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -60,5 +63,8 @@ def test_a_faulty_model_fails_the_job(tmp_path, fault):
     status = {each["metric"] or each["entry"]: each["status"] for each in results}
     assert status["mean_error"] == ("passed" if fault == "none" else "failed")
     assert status["llama3-8b"] == "skipped"
+    if fault == "none":
+        assert status["exact_match"] == "passed"
+        assert "- smollm2 under atom: gsm8k, exact_match" in run.stdout
     if fault == "decode":  # which is why LAMBADA is not enough
         assert status["perplexity"] == status["acc"] == "passed"
