@@ -6,11 +6,12 @@ import random
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
 
 from tests import oracle
 from tests.models.families import save
 
-# Every input is whole blocks of 128, even on two ranks. Some outputs end in part of one.
+BLOCK = 128  # Every input is whole blocks, even on two ranks. Some outputs end in part of one.
 _SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8}
 _LATENT = {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "num_key_value_heads": 8}
 _EXPERTS = {"moe_intermediate_size": 256, "n_routed_experts": 8}
@@ -59,6 +60,22 @@ def unquantised(folder, family):
     return model
 
 
+class _RoundedInputs(TorchFunctionMode):
+    """Collects what matrices are multiplied with, where a library has rounded it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = [torch.empty(0, BLOCK)]
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.linear and args[0].shape[-1] % BLOCK == 0:
+            blocks = args[0].reshape(-1, BLOCK)
+            rounded = len(blocks[0].abs().unique()) < 0.75 * BLOCK  # 8 bits repeat themselves
+            if rounded and not torch.equal(blocks, self.blocks[-1]):  # as after a gate
+                self.blocks.append(blocks.clone())
+        return function(*args, **kwargs or {})
+
+
 def log_probabilities(logits_of):
     return torch.cat([logits_of(prompt).float().log_softmax(-1) for prompt in PROMPTS])
 
@@ -69,12 +86,20 @@ def divergences(wanted, found):
 
 
 def record(folder, model):
-    """Beside the checkpoint: the fake-quantised model's fp32 output, and its own error in bf16."""
+    """Beside the checkpoint: the fake-quantised model's fp32 run, and its own error in bf16."""
     for block in model.model.layers:
         if expansion := getattr(block.self_attn, "kv_b_proj", None):
             # On its usual four dimensions, the libraries would take all tokens for one.
             expansion.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(1, 2))
-    wanted = log_probabilities(lambda prompt: oracle.logits(model, prompt))
+    inputs = {}
+
+    def logits_of(prompt):
+        with _RoundedInputs() as seen:
+            logits = oracle.logits(model, prompt)
+        inputs[f"inputs.{PROMPTS.index(prompt)}"] = torch.cat(seen.blocks)
+        return logits
+
+    wanted = log_probabilities(logits_of)
     narrow = copy.deepcopy(model)
     # As from_pretrained leaves them. Rounded angles would make this an easy bar to clear.
     kept = {name: x for name, x in model.named_buffers() if "inv_freq" in name}
@@ -84,9 +109,14 @@ def record(folder, model):
         owner, _, field = name.rpartition(".")
         getattr(narrow.get_submodule(owner), field).data = tensor
     own = divergences(wanted, log_probabilities(lambda prompt: oracle.logits(narrow, prompt)))
-    save_file({"wanted": wanted, "own": own}, folder / "oracle.record")
+    save_file({"wanted": wanted, "own": own, **inputs}, folder / "oracle.record")
 
 
 def recorded(folder):
     found = load_file(folder / "oracle.record")
     return found["wanted"], found["own"]
+
+
+def recorded_inputs(folder, prompt):
+    """Every matrix's rounded inputs, as [blocks, BLOCK]."""
+    return load_file(folder / "oracle.record")[f"inputs.{PROMPTS.index(prompt)}"]

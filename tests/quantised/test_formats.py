@@ -1,6 +1,9 @@
 """Whole models in each format, against transformers with that format's fake quantisation."""
 
 import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,8 +17,8 @@ from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.models.families import save
 from tests.models.test_checkpoint import rewrite
-from tests.models.test_families import sharded_logits
-from tests.quantised import with_compressed_tensors, with_quark
+from tests.models.test_families import ThreadRanks
+from tests.quantised import ties, with_compressed_tensors, with_quark
 from tests.quantised.models import PROMPTS, divergences, log_probabilities, record, recorded
 
 # A near tie in the indexer changes a token by more than any rounding does, so here it keeps all.
@@ -24,18 +27,12 @@ SMOOTH = {"spread": 0.06, "index_topk": 512}
 
 def check(folder):
     wanted, own = recorded(folder)
-
-    def error(backend, dtype):
-        return divergences(wanted, log_probabilities(Runner(folder, backend, dtype).logits))
-
-    narrow, wide = error(CpuBackend(), torch.bfloat16), error(ReferenceBackend(), torch.float32)
+    runner = Runner(folder, CpuBackend(), torch.bfloat16)
+    narrow = divergences(wanted, log_probabilities(runner.logits))
     print(f"KL from the oracle: {narrow.mean() / own.mean():.2f} times its own in bf16")
     assert narrow.mean() <= 1.5 * own.mean()
-    # Rounding noise would hide a wrong activation scheme. In fp32, tokens agree outright until one
-    # of their inputs falls on the other side of a step.
-    assert wide.quantile(0.05) <= own.quantile(0.05) / 100
-
-    runner = Runner(folder, CpuBackend(), torch.bfloat16)
+    # Rounding noise would hide a wrong scale or activation scheme, and fp32 does not.
+    assert ties.agrees(folder, Runner(folder, ReferenceBackend(), torch.float32).logits)
     assert torch.equal(runner.logits(PROMPTS[0], chunk=7), runner.logits(PROMPTS[0]))
 
 
@@ -51,8 +48,8 @@ def check(folder):
         ("glm_moe_dsa", "FP8_BLOCK", []),
     ],
 )
-def test_compressed_tensors(tmp_path, family, preset, ignored):
-    check(with_compressed_tensors.write(tmp_path, family, preset, ignored))
+def test_compressed_tensors(checkpoint, family, preset, ignored):
+    check(checkpoint(family, preset, *ignored))
 
 
 @pytest.mark.parametrize("family, preset", [("deepseek_v3", "FP8_BLOCK"), ("llama", "FP8")])
@@ -93,20 +90,60 @@ def write_gpt_oss(folder):
     return folder
 
 
-def test_gpt_oss(tmp_path):
-    check(write_gpt_oss(tmp_path))
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    return write_gpt_oss(tmp_path_factory.mktemp("gpt_oss"))
+
+
+def test_gpt_oss(gpt_oss):
+    check(gpt_oss)
+
+
+def on_two_ranks(folder, prompts):
+    """Each prompt's logits, which the ranks must agree on."""
+    parts, barrier = [None] * 2, threading.Barrier(2, timeout=60)
+    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(2))
+    runners = [Runner(folder, CpuBackend(), torch.float32, ranks=each) for each in ranks]
+
+    def run(runner):  # A chunk of 130 is run op by op, and a shorter one is recorded.
+        return [runner.logits(prompt, chunk=130) for prompt in prompts]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, runners)
+    assert all(map(torch.equal, first, second))
+    return first
+
+
+def errors_on_two_ranks(folder):
+    """Against the oracle's own: one prompt's mean, and the worst token in each prompt's start."""
+    wanted, own = recorded(folder)
+    wanted = wanted.chunk(len(PROMPTS))
+    whole, *starts = on_two_ranks(folder, [PROMPTS[0], *(prompt[:4] for prompt in PROMPTS)])
+
+    def errors(wanted, logits):  # In fp32, a KL's own noise would be as large as the bound.
+        return divergences(*(x.double().log_softmax(-1) for x in (wanted[: len(logits)], logits)))
+
+    worst = torch.stack([errors(*pair).max() for pair in zip(wanted, starts, strict=True)])
+    return errors(wanted[0], whole).mean() / own[: len(whole)].mean(), worst / own.quantile(0.05)
+
+
+def two_ranks_agree(folder):
+    """C cannot follow the oracle at ties. So it gets several starts, too short to meet many."""
+    mean, starts = errors_on_two_ranks(folder)
+    return mean <= 1 and (starts <= 1 / 100).sum() >= 2
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_BLOCK", "W8A16", "gpt_oss"])
-def test_two_ranks_round_as_one_does(tmp_path, preset):
+def test_two_ranks_round_as_one_does(checkpoint, gpt_oss, preset):
     """Not so with a scale for each token, which a rank takes over its own inputs."""
-    if preset == "gpt_oss":
-        write_gpt_oss(tmp_path)
-    else:
-        with_compressed_tensors.write(tmp_path, "deepseek_v3", preset)
-    wanted, own = (each[: len(PROMPTS[0])] for each in recorded(tmp_path))
-    found = divergences(wanted, sharded_logits(tmp_path, 2, PROMPTS[0])[1].log_softmax(-1))
-    assert found.quantile(0.05) <= own.quantile(0.05) / 100 and found.mean() <= own.mean()
+    assert two_ranks_agree(gpt_oss if preset == "gpt_oss" else checkpoint("deepseek_v3", preset))
+
+
+def test_two_ranks_with_a_wrong_input_scale_do_not(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("deepseek_v3", "FP8"), tmp_path, dirs_exist_ok=True)
+    name = "model.layers.0.mlp.down_proj.input_scale"
+    rewrite(tmp_path, {name: load_file(tmp_path / "model.safetensors")[name] * 1.01})
+    assert not two_ranks_agree(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "granitemoe", "gpt_oss", "glm_moe_dsa"])
