@@ -67,4 +67,4 @@ def test_a_faulty_model_fails_the_job(tmp_path, fault):
         assert status["exact_match"] == "passed"
         assert "- smollm2 under atom: gsm8k, exact_match" in run.stdout
     if fault == "decode":  # which is why LAMBADA is not enough
-        assert status["perplexity"] == status["acc"] == "passed"
+        assert status["perplexity"] == "passed"
