@@ -178,7 +178,8 @@ def refusal(**options):
         refused = not server.processes() and server.process.wait() != 0
         assert refused, f"it was not refused:\n{server.log[-6000:]}"
         assert "Traceback" not in server.log, server.log[-6000:]
-        last_words = server.log.splitlines()[-1]
+        # After several ranks, Python may go on to say that it has freed their shared memory.
+        *_, last_words = (line for line in server.log.splitlines() if "resource_tr" not in line)
         assert last_words.count("atom: ") == 1, server.log[-6000:]
         return last_words
     finally:

@@ -10,7 +10,7 @@ from tests.e2e.scheduling_checks import prompt
 from tests.e2e.server import Server, wait_until
 from tests.models.families import save
 
-MISLEADING = ("Traceback", "disabled by user settings", "degraded performance", "have no effect")
+MISLEADING = ("Traceback", "disabled by user settings", "degraded performance", "has no effect")
 
 
 def test_the_active_line_says_what_is_served(server):
@@ -26,6 +26,7 @@ def test_the_active_line_says_what_is_served(server):
 def test_start_up_logs_nothing_that_misleads(server, pressured_server):
     start_up = server.log.partition("atom: active")[0]
     assert [text for text in MISLEADING if text in start_up] == []
+    assert start_up.count("have no effect: is_llama_config, rope_interleaved") == 1
     assert "the KV cache may take" not in pressured_server.log
 
 

@@ -44,7 +44,7 @@ def exit_on_refusal() -> Iterator[None]:
         if not refusal or multiprocessing.parent_process() is None:
             raise
         if refusal != _recorded():  # Several ranks may find the same fault.
-            print(refusal, file=sys.stderr)
+            print(f"\n{refusal}", file=sys.stderr)  # clear of the progress bar
             with contextlib.suppress(KeyError, OSError):
                 Path(os.environ[_PATH]).write_text(refusal)
         raise SystemExit(1) from None
