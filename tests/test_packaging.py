@@ -11,7 +11,8 @@ import torch
 ROOT = Path(__file__).parents[1]
 PROBE = """
 import importlib.metadata, torch
-from atom_plugin.kernels import cases, cpu, reference, selection
+from atom_plugin.kernels import cpu, reference, selection
+from atom_plugin.kernels.verify import cases
 assert cpu.__file__.startswith({site!r}), cpu.__file__
 installed = importlib.metadata.distribution("atom-plugin")
 assert {{"vllm.platform_plugins", "sglang.srt.platforms"}} <= installed.entry_points.groups

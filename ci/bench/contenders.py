@@ -14,10 +14,11 @@ import httpx
 import psutil
 from huggingface_hub import snapshot_download
 
+from atom_plugin.hosts import sglang, vllm
 from tests.e2e.server import LOOPBACK, free_port
 
 ENVS = Path(os.environ.get("ENVS", Path(__file__).parents[2] / ".envs"))
-VLLM, SGLANG = ENVS / "vllm-0.35.0/bin", ENVS / "sglang-0.5.23/bin"
+VLLM, SGLANG = (ENVS / f"{h.package}-{h.supported[0]}/bin" for h in (vllm.HOST, sglang.HOST))
 CORES = sorted(os.sched_getaffinity(0))
 SLOTS, CONTEXT, LONGEST = 16, 512, 8192
 US, US_ON_SGLANG = "atom+vllm", "atom+sglang"

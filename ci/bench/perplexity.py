@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
 from ci.bench.contenders import ENVS, gguf
-from ci.evaluation.runner import Runner
+from tests.runner import Runner
 
 CHUNKS, LENGTH = 12, 512
 

@@ -13,8 +13,8 @@ from atom_plugin.kernels.interface import Projection
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files
-from ci.evaluation.runner import Runner
 from tests.e2e.server import SMOLLM
+from tests.runner import Runner
 
 PREFILL = 2048
 

@@ -10,11 +10,12 @@ from collections import defaultdict
 import torch
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
-from atom_plugin.kernels import paged_cases, selection
+from atom_plugin.kernels import selection
+from atom_plugin.kernels.verify import paged_cases
 
 CONTEXTS = (4096, 10240, 20480, 40960)
-LATENT = AttentionSpec(64, 1, 576, 256**-0.5, torch.bfloat16, latent=512, top=2048)
-INDEX = AttentionSpec(32, 1, 128, 1.0, torch.bfloat16, latent=0, top=2048)
+LATENT = AttentionSpec(64, 1, 576, 256**-0.5, torch.bfloat16, latent=512, index_topk=2048)
+INDEX = AttentionSpec(32, 1, 128, 1.0, torch.bfloat16, latent=0, index_topk=2048)
 LAYERS = 8  # taken in turn, so that no layer finds its keys in the CPU's cache
 
 
@@ -34,7 +35,7 @@ def decode_step(backend, context):
         [KVCache.within(normal(blocks, 1, 16, spec.cached_dim), spec) for _ in range(LAYERS)]
         for spec in (INDEX, LATENT)
     )
-    selected = torch.empty(1, INDEX.top, dtype=torch.int32, device=backend.device)
+    selected = torch.empty(1, INDEX.index_topk, dtype=torch.int32, device=backend.device)
     index_q, weights = normal(1, 32 * 128), normal(1, 32).float()
     q, out = normal(1, 64 * 576), normal(1, 64 * 512)
     return {

@@ -71,6 +71,20 @@ entries:
           perplexity: {max_ratio: 1.04, source: transformers}
       decode: *decode
 
+  - name: granite-dense
+    model: ibm-granite/granite-3.3-2b-instruct
+    hardware: {amd_gpus: 0, memory_gib: 20}
+    jobs:
+      atom: {}
+      vllm: {args: --max-model-len 4096}
+      sglang: {args: --context-length 4096}
+    tasks:
+      lambada:
+        rows: 50
+        thresholds:
+          acc: {max_drop: 0.04, source: transformers}
+          perplexity: {max_ratio: 1.04, source: transformers}
+
   # vLLM's CI publishes transformers' scores for these, and allows 8% less.
   - name: llama3-8b
     model: meta-llama/Meta-Llama-3-8B-Instruct

@@ -18,12 +18,11 @@ from transformers import AutoTokenizer
 from atom_plugin.kernels import selection
 from atom_plugin.models.config_file import read_fields
 from ci.evaluation.catalogue import Entry
-from ci.evaluation.runner import Runner, Tokens
 from tests.e2e.server import Server
+from tests.runner import Runner, Tokens
 
 CLIENTS = 8
 CONTEXT = 2048
-_HOSTS = {"vllm": "vllm-0.35.0", "sglang": "sglang-0.5.23"}
 _ZEROED = "atom_placeholders_zeroed_total"
 
 
@@ -46,7 +45,7 @@ def start(job: str, entry: Entry, host_bin: Path | None = None) -> Iterator[Subj
         yield InProcess(entry["model"], getattr(torch, dtype), method)
         return
     if host_bin is None:
-        make = [Path(__file__).parents[1] / "env", _HOSTS[job]]
+        make = [Path(__file__).parents[1] / "env", job]
         host_bin = Path(subprocess.check_output(make, text=True).strip(), "bin")
     args, env = shlex.split(entry["jobs"][job].get("args", "")), entry["jobs"][job].get("env", {})
     args += ["--quantization", method] if method else []

@@ -13,9 +13,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import AutoTokenizer
 
-from ci.evaluation.runner import Tokens
 from ci.evaluation.subjects import CLIENTS, CONTEXT, JobError, Subject
 from tests import oracle
+from tests.runner import Tokens
 
 Scores = dict[str, float]
 

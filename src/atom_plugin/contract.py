@@ -24,12 +24,18 @@ class AttentionSpec:
     head_dim: int
     scale: float
     dtype: torch.dtype
-    window: int | None = None  # a token sees this many keys, its own included
+    sliding_window: int | None = None  # a token sees this many keys, its own included
     # Given, only keys are cached, and a key's first `latent` features are also its value.
     latent: int | None = None
-    top: int | None = None  # a token sees at most this many keys, which an indexer selects
+    index_topk: int | None = None  # a token sees at most this many keys, which an indexer selects
     fp8: bool = False  # the cache holds e4m3fn bytes, of keys and values divided by `cache_scales`
     cache_scales: tuple[float, float] = field(default=(1.0, 1.0), repr=False)
+    soft_cap: float | None = None  # a scaled score x becomes soft_cap * tanh(x / soft_cap)
+
+    @property
+    def is_indexer(self) -> bool:
+        """Its keys only choose what another layer attends to, so they hold no value."""
+        return self.latent == 0
 
     @property
     def value_dim(self) -> int:
@@ -96,7 +102,7 @@ class Sampling:
     top_p_of_whole: bool = False
 
 
-class Ranks:
+class TensorParallelGroup:
     """The processes that share one model. This base is a model that is not shared."""
 
     rank = 0

@@ -34,7 +34,7 @@ class Element(Enum):
 
 
 @dataclass(frozen=True)
-class Rounding:
+class InputQuant:
     """How a matrix's input is quantised. No scale depends on another token."""
 
     element: Element
@@ -72,7 +72,7 @@ class Quantised:
     scales: Tensor  # [..., outputs, groups]: fp32, or for FP4 a uint8 s that means 2^(s - 127)
     group: int | None  # inputs that share a scale. None is all of them.
     dtype: torch.dtype  # of what it is multiplied with
-    rounding: Rounding | None = None
+    input_quant: InputQuant | None = None
     input_scales: Tensor | None = None  # [..., outputs, 1], if the rounding's scale is static
 
     @property
@@ -82,7 +82,7 @@ class Quantised:
     @property
     def groups(self) -> list[int]:
         """Its inputs may be cut only at multiples of these."""
-        sizes = self.group, self.rounding.group if self.rounding else None
+        sizes = self.group, self.input_quant.group if self.input_quant else None
         return [size for size in sizes if size]
 
     @property
@@ -146,7 +146,7 @@ def identity_like(like: Quantised) -> Quantised:
     codes = torch.eye(size, device=device).to(torch.float8_e4m3fn).view(torch.uint8)
     ones = torch.ones(size, 1, dtype=torch.float32, device=device)
     static = None if like.input_scale is None else ones * like.input_scale
-    return Quantised(Element.FP8, codes, ones, None, like.dtype, like.rounding, static)
+    return Quantised(Element.FP8, codes, ones, None, like.dtype, like.input_quant, static)
 
 
 def alike(*weights: Weight) -> bool:
@@ -155,7 +155,7 @@ def alike(*weights: Weight) -> bool:
     def kind(w: Weight) -> object:
         if isinstance(w, Tensor):
             return w.dtype
-        return w.element, w.group, w.rounding, w.input_scales is None
+        return w.element, w.group, w.input_quant, w.input_scales is None
 
     return len(set(map(kind, weights))) == 1
 

@@ -10,8 +10,8 @@ from ci.evaluation.__main__ import main
 
 def wrong_rope():
     """Its base is 10% off."""
-    table = decoder.rotary_table
-    decoder.rotary_table = lambda rope, *sizes: table(
+    table = decoder.cos_sin_table
+    decoder.cos_sin_table = lambda rope, *sizes: table(
         rope | {"rope_theta": rope["rope_theta"] * 1.1}, *sizes
     )
 

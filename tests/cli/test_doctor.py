@@ -70,7 +70,7 @@ def test_fallback_and_an_architecture_that_nobody_has(doctor, tmp_path):
     [
         ("LlamaForCausalLM", "llama", {"quantization_config": {"quant_method": "awq"}}, "quantis"),
         ("LlamaForCausalLM", "llama", {}, "only safetensors are read"),
-        ("Gemma2ForCausalLM", "gemma2", {}, "soft-capping"),
+        ("VaultGemmaForCausalLM", "vaultgemma", {}, "soft-capping"),
         ("BertModel", "bert", {}, "pooling"),
         ("MambaForCausalLM", "mamba", {}, "recurrent state"),
     ],
@@ -127,7 +127,7 @@ def test_offline_it_checks_the_cached_tensors(doctor, tmp_path, monkeypatch):
 def test_on_a_gpu_a_model_that_is_not_ours_is_the_hosts(doctor, tmp_path, monkeypatch):
     monkeypatch.setattr(hand_over, "on_gpu", lambda: True)
     save(tmp_path, "llama")
-    report = doctor(config_only(tmp_path, "Gemma2ForCausalLM", "gemma2"))
+    report = doctor(config_only(tmp_path, "VaultGemmaForCausalLM", "vaultgemma"))
     assert report["ok"] and "as without the plugin" in report["findings"][0]["cause"]
 
 

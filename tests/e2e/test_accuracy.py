@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.e2e.scheduling_checks import check_losing_the_engine_ends_the_server
 from tests.e2e.server import GPT2, SMOLLM, Output, Server, launcher
+from tests.runner import Runner
 
 
 def check_against_transformers(server, tokens=32):

@@ -7,13 +7,13 @@ import torch
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
-from ci.evaluation.runner import Runner
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as checks
 from tests.e2e.server import SMOLLM, Server, launcher, refusal
 from tests.models.families import save
 from tests.quantised import with_quark
 from tests.quantised.models import PROMPTS, recorded
+from tests.runner import Runner
 
 pytestmark = pytest.mark.slow
 

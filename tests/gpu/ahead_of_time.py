@@ -14,12 +14,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
-from atom_plugin.kernels.cases import CODINGS
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
+from atom_plugin.kernels.interface import (
+    GELU_TANH,
+    SILU,
+    ExpertChoice,
+    ExpertWeights,
+    Projection,
+    Routing,
+)
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.latent_kernels import list_slots
+from atom_plugin.kernels.verify.cases import CODINGS
 from atom_plugin.quantised import Element, Quantised
 
 # Lanes in a wave, and bytes of LDS that a workgroup may have.
@@ -44,9 +51,9 @@ def meta(dtype, *shape):
 def launch_latent(gpu, dtype):
     """At GLM-5's sizes, with each kind of cache."""
     backend, float32, int32 = TritonBackend(gpu), torch.float32, torch.int32
-    for top, fp8, sequences in [(None, False, 2), (2048, False, 2048), (2048, True, 2)]:
-        spec = AttentionSpec(16, 1, 576, 0.1, dtype, latent=512, top=top, fp8=fp8)
-        index = AttentionSpec(32, 1, 128, 1.0, dtype, latent=0, top=2048, fp8=fp8)
+    for index_topk, fp8, sequences in [(None, False, 2), (2048, False, 2048), (2048, True, 2)]:
+        spec = AttentionSpec(16, 1, 576, 0.1, dtype, latent=512, index_topk=index_topk, fp8=fp8)
+        index = AttentionSpec(32, 1, 128, 1.0, dtype, latent=0, index_topk=2048, fp8=fp8)
         attention, indexer = backend.attention(spec), backend.indexer(index)
         plan, selected = attention.new_plan(Limits(2048, 2048, 1 << 20)), meta(
             int32, sequences, 2048
@@ -59,13 +66,13 @@ def launch_latent(gpu, dtype):
             op.rotate_and_cache(q, q[:, : each.head_dim], None, meta(float32, 9, 64), cache, plan)
             if op is indexer:
                 op.select(selected, q, meta(float32, sequences, 32), cache, plan)
-        attention.run(meta(dtype, sequences, 16 * 512), q, cache, plan, top and selected)
+        attention.run(meta(dtype, sequences, 16 * 512), q, cache, plan, index_topk and selected)
     list_slots[(2,)](selected, None, selected, *plan.layout, 2048, 2048, 16, 512)
 
 
 def launch_quantised(gpu, dtype):
     backend, x = TritonBackend(gpu), meta(dtype, 512, 6144)
-    choice = Choice(x, meta(torch.int32, 512, 8), meta(torch.float32, 512, 8))
+    choice = ExpertChoice(x, meta(torch.int32, 512, 8), meta(torch.float32, 512, 8))
     for name in ("FP8 static", "FP8 blocks", "INT8 per token", "MXFP4"):
         coding = CODINGS[name]
 
@@ -74,7 +81,7 @@ def launch_quantised(gpu, dtype):
             codes = meta(torch.uint8, *outer, inputs // coding.element.per_byte)
             kind = torch.uint8 if coding.element is Element.FP4 else torch.float32
             scales = meta(kind, *outer, inputs // (coding.group or inputs))
-            how = coding.group, dtype, coding.rounding, scales if coding.static else None
+            how = coding.group, dtype, coding.input_quant, scales if coding.static else None
             return Projection(Quantised(coding.element, codes, scales, *how))
 
         backend.linear(matrix(6144, 6144))(x, x)
@@ -86,25 +93,26 @@ def launch_everything(gpu, dtype, model):
     if model in SPECIAL:
         return SPECIAL[model](gpu, dtype)
     backend = TritonBackend(gpu)
-    hidden, inner, heads, kv_heads, head_dim, window, block_size, cached = MODELS[model]
+    hidden, inner, heads, kv_heads, head_dim, sliding_window, block_size, cached = MODELS[model]
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     x, half = empty(512, hidden), Projection(empty(inner, hidden))
-    backend.norm(empty(hidden), 1e-5)(x, x)
+    gemma = model == "wide-heads"
+    backend.norm(empty(hidden), 1e-5, weight_offset=float(gemma))(x, x)
     backend.norm(empty(hidden), 1e-5)(x, x, x)
-    backend.gated_linear(half, half)(empty(512, inner), x)
-    head = backend.vocabulary(empty(128256, hidden))
+    backend.gated_linear(half, half, GELU_TANH if gemma else SILU)(empty(512, inner), x)
+    head = backend.vocabulary(empty(128256, hidden), soft_cap=30.0 if gemma else None)
     for rows in (1, 512):
         head.logits(empty(rows, 128256, dtype=torch.float32), x[:rows])
 
     biased = model == "odd-heads"  # and it has sinks
     count = 160 if biased else 32
     scores = empty(512, count, dtype=torch.float32)
-    grouped = Routing(8, True, 2.5, scores[0], groups=8, groups_kept=4, shared=1)
+    grouped = Routing(8, True, 2.5, scores[0], n_group=8, topk_group=4, shared=1)
     routing = grouped if biased else Routing(8)
-    choice = Choice(
+    choice = ExpertChoice(
         scores, *(empty(512, routing.slots, dtype=d) for d in (torch.int32, scores.dtype))
     )
     backend.router(Projection(empty(count, hidden)), routing)(choice, x)
@@ -114,9 +122,18 @@ def launch_everything(gpu, dtype, model):
     )
     experts = backend.experts(ExpertWeights(gate, gate, down))
     for rows in (1, 512):
-        experts(x[:rows], x[:rows], Choice(*(each[:rows] for each in choice)))
+        experts(x[:rows], x[:rows], ExpertChoice(*(each[:rows] for each in choice)))
 
-    spec = AttentionSpec(heads, kv_heads, head_dim, 0.1, dtype, window, fp8=model == "fp8-cache")
+    spec = AttentionSpec(
+        heads,
+        kv_heads,
+        head_dim,
+        0.1,
+        dtype,
+        sliding_window,
+        fp8=model == "fp8-cache",
+        soft_cap=50.0 if gemma else None,
+    )
     pack = 16 // dtype.itemsize if model == "shuffled" else None
     attention = TritonAttention(spec, gpu, pack, scores[0, :heads] if biased else None)
     plan = attention.new_plan(Limits(4096, 2048, 8192))
@@ -128,8 +145,8 @@ def launch_everything(gpu, dtype, model):
         shapes = [sequences + 1], [sequences], [4096], [sequences, 8192 // block_size], [4096]
         plan.update(Batch(*(empty(*shape, dtype=torch.int32) for shape in shapes), 2))
         attention.run(empty(4096, widths[0]), q, cache, plan)
-    for rotary in (None, empty(8192, head_dim, dtype=torch.float32)):
-        attention.rotate_and_cache(q, k, v, rotary, cache, plan)
+    for cos_sin in (None, empty(8192, head_dim, dtype=torch.float32)):
+        attention.rotate_and_cache(q, k, v, cos_sin, cache, plan)
 
 
 SPECIAL = {"latent": launch_latent, "quantised": launch_quantised}

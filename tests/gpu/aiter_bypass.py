@@ -19,9 +19,9 @@ import torch
 import torch.nn.functional as F
 
 from atom_plugin.kernels.aiter import calls
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
-from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.quantised import Element, Quantised, Rounding
+from atom_plugin.kernels.interface import ExpertChoice, ExpertWeights, Projection, Routing
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.quantised import Element, InputQuant, Quantised
 from tests.gpu import interpreter
 
 native_calls = collections.Counter()
@@ -143,14 +143,14 @@ def _coded(codes, scales, quant_type):
         scales = scales.repeat_interleave(group or 1, dim=1)
     if codes.dtype == torch.float8_e4m3fnuz:
         codes, scales = (codes.float() * 2).to(torch.float8_e4m3fn), scales / 2
-    rounding = Rounding(element, group)
-    return Quantised(element, codes.view(torch.uint8), scales, group, torch.bfloat16, rounding)
+    input_quant = InputQuant(element, group)
+    return Quantised(element, codes.view(torch.uint8), scales, group, torch.bfloat16, input_quant)
 
 
 def _choose(weights, ids, scores, routing):
     assert all(x.is_contiguous() for x in (weights, ids, scores)) and ids.dtype == torch.int32
     identity = Projection(torch.eye(scores.shape[1]))
-    ReferenceBackend().router(identity, routing)(Choice(scores, ids, weights), scores)
+    ReferenceBackend().router(identity, routing)(ExpertChoice(scores, ids, weights), scores)
 
 
 def _softmax_routing(topk_weights, topk_indices, token_expert_indices, gating_output, need_renorm):
@@ -180,7 +180,9 @@ def _fused_experts(hidden_states, w1, w2, topk_weight, topk_ids, quant_type=None
     parts = both[:, :inner], both[:, inner:], plain(w2, "w2_scale")
     weights = ExpertWeights(*map(Projection, parts))
     out = torch.empty_like(hidden_states)
-    ReferenceBackend().experts(weights)(out, hidden_states, Choice(None, topk_ids, topk_weight))
+    ReferenceBackend().experts(weights)(
+        out, hidden_states, ExpertChoice(None, topk_ids, topk_weight)
+    )
     return out
 
 

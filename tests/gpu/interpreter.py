@@ -56,13 +56,13 @@ def _through_fp32(operation):
 
 
 def _casting(cast):
-    def wrapped(self, source, target, *rounding):
+    def wrapped(self, source, target, *input_quant):
         wide = _widen(source)
         if target.scalar == tl.bfloat16:
             return _narrow(wide.data)
         if wide is not source and target.scalar == tl.float32:
             return wide
-        return cast(self, wide, target, *rounding)
+        return cast(self, wide, target, *input_quant)
 
     return wrapped
 

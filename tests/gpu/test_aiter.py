@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
-from atom_plugin.kernels import cases, paged_cases, self_check
 from atom_plugin.kernels.aiter import calls, layout
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.gpu import INTERPRETER
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.triton.attention import TritonAttention
+from atom_plugin.kernels.verify import cases, paged_cases, self_check
 from tests.gpu import aiter_bypass
 from tests.kernels.test_ops import CLAMPED, REFERENCE, ROUTINGS, Ops, check, each_dtype
 
@@ -45,9 +45,9 @@ class TestTritonKernels:
     test_norm_of_each_head = Ops.test_norm_of_each_head
 
     @each_dtype
-    @pytest.mark.parametrize("window", [None, 20])
-    def test_attention(self, backend, dtype, window):
-        spec = AttentionSpec(2, 1, 32, 0.2, dtype, window)
+    @pytest.mark.parametrize("sliding_window", [None, 20])
+    def test_attention(self, backend, dtype, sliding_window):
+        spec = AttentionSpec(2, 1, 32, 0.2, dtype, sliding_window)
         check(paged_cases.attention, backend, dtype, spec, [(0, 3), (70, 1), (5, 0), (31, 2)])
 
     @each_paging

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels import cases, paged_cases
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.quantised import in_hardware_format
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Unsupported
-from atom_plugin.quantised import Element, Quantised, Rounding
+from atom_plugin.kernels.verify import cases, paged_cases
+from atom_plugin.quantised import Element, InputQuant, Quantised
 from tests.gpu.test_aiter import INSTINCT, each_paging
 from tests.kernels.test_ops import REFERENCE, check
 
@@ -22,7 +22,7 @@ BF16 = torch.bfloat16
 
 @each_paging
 def test_sparse_latent_attention(called, paging):
-    spec = AttentionSpec(16, 1, 48, 0.15, BF16, latent=32, top=20)
+    spec = AttentionSpec(16, 1, 48, 0.15, BF16, latent=32, index_topk=20)
     step = [(0, 3), (70, 1), (5, 0), (18, 4)]
     check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, paging, padding=1)
     assert called == {calls.SPARSE_LATENT: 1}
@@ -72,7 +72,7 @@ def test_what_the_hardware_lacks_is_left_to_triton(coding, reason):
 
 def test_every_fp8_code_keeps_its_value_on_gfx942():
     codes = torch.arange(256, dtype=torch.uint8)[None]
-    weight = Quantised(Element.FP8, codes, torch.ones(1, 1), None, BF16, Rounding(Element.FP8))
+    weight = Quantised(Element.FP8, codes, torch.ones(1, 1), None, BF16, InputQuant(Element.FP8))
     native, scale = in_hardware_format(weight, MI300)
     assert native.dtype == torch.float8_e4m3fnuz
     torch.testing.assert_close(
@@ -93,6 +93,6 @@ def test_quantised_experts_by_round_trip(called, gpu, name):
     found, wanted = torch.zeros(2, 5, 256, dtype=BF16)
     for backend, out in ((AiterBackend(gpu), found), (REFERENCE, wanted)):
         backend.experts(ExpertWeights(*map(Projection, parts)))(
-            out, x, cases.Choice(x, ids, ids + 0.5)
+            out, x, cases.ExpertChoice(x, ids, ids + 0.5)
         )
     assert called[calls.FUSED_EXPERTS] == 1 and torch.equal(found, wanted)

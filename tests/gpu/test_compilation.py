@@ -10,7 +10,7 @@ import pytest
 from tests.gpu.ahead_of_time import ARCHITECTURES, MODELS
 
 MULTIPLYING = {"project", "prefill", "decode", "project_pairs", "attend_latent", "rank_keys"}
-PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "silu_gate", "route"}
+PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "gate_and_mul", "route"}
 KERNELS = {
     **dict.fromkeys(MODELS, PLAIN | {"rotate_and_cache", "merge"}),
     "latent": {

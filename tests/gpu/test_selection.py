@@ -10,17 +10,17 @@ from atom_plugin.errors import AtomError
 from atom_plugin.kernels import gpu, selection
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.backend import AiterBackend
-from atom_plugin.kernels.checked import CheckedBackend
 from atom_plugin.kernels.gpu import INTERPRETER
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.sampler import BatchedSampler
+from atom_plugin.kernels.verify.checked import CheckedBackend
 from atom_plugin.log import logger
-from ci.evaluation.runner import Runner
 from tests.gpu import aiter_bypass
 from tests.quantised import with_compressed_tensors
 from tests.quantised.models import divergences
+from tests.runner import Runner
 
 WEIGHT = torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
 PROBLEMS = {
@@ -30,9 +30,9 @@ PROBLEMS = {
     "router": (Projection(WEIGHT), Routing(4)),
     "experts": (ExpertWeights(*map(Projection, WEIGHT.flatten()[:768].view(3, 4, 8, 8))),),
     "vocabulary": (WEIGHT,),
-    "attention": (AttentionSpec(4, 4, 16, 0.25, torch.float32, window=40),),
+    "attention": (AttentionSpec(4, 4, 16, 0.25, torch.float32, sliding_window=40),),
     "head_linear": (WEIGHT.view(4, 10, 32),),
-    "indexer": (AttentionSpec(4, 1, 16, 1.0, torch.float32, latent=0, top=8),),
+    "indexer": (AttentionSpec(4, 1, 16, 1.0, torch.float32, latent=0, index_topk=8),),
     "sampler": (),
 }
 
@@ -42,14 +42,14 @@ class Wrong(TritonBackend):
 
     name = "wrong"
 
-    def norm(self, weight, eps, bias=None):
-        return super().norm(weight, eps * 1000, bias)
+    def norm(self, weight, eps, *options):
+        return super().norm(weight, eps * 1000, *options)
 
     def linear(self, projection):
         return super().linear(Projection(projection.weight))
 
-    def gated_linear(self, gate, up):
-        return super().gated_linear(up, gate)
+    def gated_linear(self, gate, up, gating):
+        return super().gated_linear(up, gate, gating)
 
     def head_linear(self, weight):
         return super().head_linear(weight.flip(0))
@@ -61,16 +61,18 @@ class Wrong(TritonBackend):
         return op
 
     def router(self, projection, routing):
-        return super().router(projection, Routing(routing.chosen, scale=1.01))
+        return super().router(projection, Routing(routing.top_k, scale=1.01))
 
     def experts(self, weights):
         return super().experts(ExpertWeights(weights.up, weights.gate, weights.down))
 
-    def vocabulary(self, table, logit_scale=1.0):
+    def vocabulary(self, table, *options):
         return super().vocabulary(table.half().float())
 
     def attention(self, spec, sinks):
-        return super().attention(AttentionSpec(**vars(spec) | {"window": spec.window + 1}))
+        return super().attention(
+            AttentionSpec(**vars(spec) | {"sliding_window": spec.sliding_window + 1})
+        )
 
     def sampler(self):
         sampler = BatchedSampler()
@@ -101,7 +103,7 @@ def test_a_wrong_kernel_is_replaced_with_one_warning(kind, log):
 
 def test_a_forced_back_end_stops_instead():
     with pytest.raises(
-        AtomError, match=r"wrong's norm\(float32\[32\], 1e-05\) failed its self-check"
+        AtomError, match=r"wrong's norm\(float32\[32\], 1e-05, None, 0.0\) failed its self-check"
     ):
         checked(Wrong, TritonBackend, forced=True).norm(*PROBLEMS["norm"])
 

@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from atom_plugin.contract import AttentionSpec, Limits
-from atom_plugin.kernels import cases, paged_cases
 from atom_plugin.kernels.gpu import INTERPRETER, Gpu
 from atom_plugin.kernels.triton.backend import TritonBackend
+from atom_plugin.kernels.verify import cases, paged_cases
 from tests.kernels.test_ops import BATCHES, REFERENCE, Ops, check, random_logits, sampling
 
 CPU = torch.device("cpu")

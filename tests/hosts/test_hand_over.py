@@ -1,8 +1,11 @@
 """On a GPU, a model that is not ours gets the host's own model and attention, and our scheduler."""
 
+import contextlib
+
 from tests.conftest import HOST
 from tests.hosts.forks import config_only, logged, starter
 from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
+from tests.models.families import save_multimodal
 
 OURS = dict.fromkeys(["model", "attention", "scheduler", "quantisation"], "atom_plugin")
 HANDED_OVER = OURS | {"model": HOST, "attention": HOST}
@@ -15,10 +18,24 @@ def _who_serves_and_log(model, flags=""):
 
 def test_a_model_with_features_that_we_refuse(on_rocm, tmp_path):
     """On our attention, its soft-capping and each of these flags would be refused."""
-    gemma = config_only(tmp_path, "Gemma2ForCausalLM", "gemma2", dtype="bfloat16")
+    gemma = config_only(tmp_path, "VaultGemmaForCausalLM", "vaultgemma", dtype="bfloat16")
     parts, (line,) = on_rocm(_who_serves_and_log, gemma, "--kv-cache-dtype fp8 --cpu-offload-gb 1")
     assert parts == HANDED_OVER
-    assert "we have no Gemma2ForCausalLM" in line and "Only the scheduler is ours" in line
+    assert "we have no VaultGemmaForCausalLM" in line and "Only the scheduler is ours" in line
+
+
+def test_a_multimodal_model_is_ours_only_without_its_images(on_rocm, tmp_path):
+    save_multimodal(tmp_path, "gemma3", "gemma3_text")
+    parts, (line,) = on_rocm(_who_serves_and_log, tmp_path, "--language-model-only")
+    assert parts == OURS and "only the text model" in line
+    assert on_rocm(_log_of_start, tmp_path)[0].startswith("atom: we have no Gemma3ForConditional")
+
+
+def _log_of_start(model):
+    # vLLM goes on to load a processor for the images, which this checkpoint lacks.
+    with logged() as lines, contextlib.suppress(OSError):
+        starter().resolve(model)
+    return lines
 
 
 def _one_after_another(*models):

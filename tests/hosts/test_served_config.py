@@ -13,16 +13,17 @@ from safetensors.torch import load_file, save_file
 
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.conftest import HOST
 from tests.hosts.forks import starter
-from tests.models.families import edit_config, save
+from tests.models.families import edit_config, save, save_multimodal
 from tests.models.test_checkpoint import rewrite
 from tests.models.test_llama import TOKENS
+from tests.runner import Runner
 
 BASE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
 STRETCHED = {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e5, **YARN}}
 
 
@@ -41,6 +42,7 @@ def overriding(overrides):
         ("glm4_moe", BASE, {"rope_parameters": {"type": "yarn", **YARN}}, STRETCHED),
         ("llama", STRETCHED, {"rope_scaling": None}, BASE),
         ("llama", {}, {"rope_theta": 1e5}, BASE),
+        ("gemma3_text", {}, {"rope_scaling": LINEAR}, {"rope_scaling": LINEAR}),
         (
             "glm_moe_dsa",
             {"index_topk_freq": 1},
@@ -83,6 +85,13 @@ def test_a_tied_table_may_be_stored_as_the_head_alone(in_host, tmp_path):
     assert torch.equal(logits(tmp_path, in_host(starter().served_model, tmp_path)[0]), wanted)
 
 
+@pytest.mark.parametrize("wrapper, family", [("gemma3", "gemma3_text"), ("mistral3", "ministral3")])
+def test_of_a_multimodal_model_we_get_the_text_part(in_host, tmp_path, wrapper, family):
+    save_multimodal(tmp_path, wrapper, family)
+    fields, _ = in_host(starter().served_model, tmp_path)
+    assert torch.equal(logits(tmp_path, fields), logits(tmp_path))
+
+
 def test_a_config_that_lists_no_architectures(in_host, tmp_path):
     edit_config(save(tmp_path, "llama"), architectures=None)
     with pytest.raises(AtomError, match=r'add "architectures": \["LlamaForCausalLM"\]'):
@@ -92,7 +101,10 @@ def test_a_config_that_lists_no_architectures(in_host, tmp_path):
 # The host's files for each family. For Qwen2, vLLM runs transformers' model.
 HOSTS_FILES = {
     **{name: [name] for name in ("llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe")},
-    **{name: [name] for name in ("glm4_moe", "gpt_oss")},
+    **{name: [name] for name in ("glm4_moe", "gpt_oss", "granite", "gemma2", "minimax_m2")},
+    "gemma3_text": ["gemma3", "gemma3_causal"],
+    "ministral3": ["ministral3", "mistral"],
+    "phi3": ["phi3", "llama"],
     "mistral": ["mistral", "llama"],
     "glm_moe_dsa": ["deepseek_v2"],
 }
@@ -126,7 +138,7 @@ def test_we_read_each_key_that_the_hosts_own_model_reads(tmp_path, family):
     in_transformers = Path(transformers.__file__).parent / f"models/{family}/modeling_{family}.py"
     theirs = {key for path in files or [in_transformers] for key in keys_read_in(path)}
     assert "hidden_size" in theirs
-    config = Runner(save(tmp_path, family), CpuBackend(), torch.float32).model.config
+    config = Runner(save(tmp_path, family), CpuBackend(), torch.float32).model.family.config
     assert [
         key for key in sorted(theirs - set(NOT_OPTIONS.split())) if not config.was_read(key)
     ] == []

@@ -120,7 +120,7 @@ def test_other_settings_give_the_same_tokens(tmp_path, options, env):
 @pytest.mark.slow
 def test_a_host_model_with_a_sliding_window(tmp_path):
     windows = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-    config = transformers.Gemma3TextConfig(**SIZES, **windows, head_dim=16)
+    config = transformers.Olmo3Config(**SIZES, **windows, eos_token_id=2)
     engine = run(tmp_path, config, {"plain": {"input_ids": PROMPT, "sampling_params": GREEDY}})
     assert "model=host" in engine.log
     assert engine.plain["output_ids"] == greedy(engine.oracle, PROMPT)

@@ -113,7 +113,7 @@ def test_every_refused_flag_is_real_and_documented(in_host):
 @pytest.mark.parametrize(
     ("architecture", "model_type", "fields", "feature"),
     [
-        ("Gemma2ForCausalLM", "gemma2", {}, Feature.SOFT_CAPPING),
+        ("VaultGemmaForCausalLM", "vaultgemma", {}, Feature.SOFT_CAPPING),
         ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", {}, Feature.LATENT_ATTENTION),
         ("Qwen3NextForCausalLM", "qwen3_next", {}, Feature.RECURRENT_STATE),
         ("BertModel", "bert", {}, Feature.POOLING),

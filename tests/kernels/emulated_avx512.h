@@ -67,7 +67,7 @@ EMULATION __m512 emulated_shuffle(__m512 a, __m512 b, int picks, int of_lanes) {
 #define _mm512_cvtph_ps emulated_from_f16
 #define _mm512_cvtepu16_epi32 emulated_from_u16
 #define _mm512_cvtepi8_epi16 emulated_from_i8
-#define _mm512_cvtps_ph(x, rounding) emulated_to_f16(x)
+#define _mm512_cvtps_ph(x, input_quant) emulated_to_f16(x)
 #define _mm512_reduce_add_ps(x) emulated_reduce(x, 1)
 #define _mm512_reduce_max_ps(x) emulated_reduce(x, 0)
 #define _mm512_shuffle_ps(a, b, picks) emulated_shuffle(a, b, picks, 0)

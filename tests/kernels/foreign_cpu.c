@@ -63,7 +63,7 @@ static void check(i64 dtype) {
     Step step = {1, TOKENS, {starts, 1}, {starts + 1, 1}, .block_table = {&block, 1}, 1, 1};
     Pages pages = {(char *)x, 0, 0, stride};
     Layer layer = {dtype, dtype, 1, 1, WIDTH, WIDTH, 0, 0, 0.125, 1, 1,
-                   1, TOKENS, pages, pages, &step};
+                   1, TOKENS, pages, pages, &step, 0};
     run(ATTEND, &(Attend){layer, TOKENS, rows, {(char *)out, stride}, NULL, {0}});
     EACH(t, TOKENS) EACH(f, WIDTH) {
         double sum = 0, total = 0;

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from atom_plugin.errors import AtomError
+from atom_plugin.kernels.cpu import abi
+from atom_plugin.kernels.cpu.backend import CpuBackend
 from tests.kernels.backends import build
 
 HERE = Path(__file__).parent
@@ -23,6 +26,34 @@ def run_tests_on(library, selected, *others, **env):
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[:6000]
 
 
+def test_each_field_lies_where_the_c_has_it(tmp_path):
+    """The check at load compares only sizes."""
+    structures = [each for each in vars(abi).values() if hasattr(each, "_fields_")]
+    claims = [
+        f'_Static_assert(offsetof({each.__name__}, {name}) == {getattr(each, name).offset}, "");'
+        for each in structures
+        for name, _ in each._fields_
+    ]
+    assert len(claims) > 100
+    (tmp_path / "claims.c").write_text(
+        "\n".join(["#include <stddef.h>", '#include "abi.h"', *claims])
+    )
+    headers = Path(abi.__file__).with_name("csrc")
+    subprocess.run(["gcc", "-fsyntax-only", "-I", headers, tmp_path / "claims.c"], check=True)
+
+
+def test_a_library_of_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(abi, "Step", abi.Rows)
+    with pytest.raises(AtomError, match="from another version"):
+        CpuBackend()
+
+
+def test_a_misspelt_field_is_an_error():
+    with pytest.raises(AttributeError, match="strides"):
+        abi.Rows(strides=1)
+
+
+@pytest.mark.heavy
 def test_under_address_sanitizer():
     library = build("-O1", "-DEMULATE_BF16", "-fsanitize=address")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

@@ -8,9 +8,9 @@ import torch
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels import cases, paged_cases
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Unsupported
+from atom_plugin.kernels.interface import ExpertChoice, ExpertWeights, Projection, Unsupported
+from atom_plugin.kernels.verify import cases, paged_cases
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 from tests.kernels.test_ops import (
     CLAMPED,
@@ -87,7 +87,7 @@ def test_head_linear_in_several_slabs(backend):
 
 def test_the_indexer_in_several_waves():
     """Its scores would fill the workspace more than once."""
-    spec = AttentionSpec(2, 1, 8, 1.0, torch.bfloat16, latent=0, top=300)
+    spec = AttentionSpec(2, 1, 8, 1.0, torch.bfloat16, latent=0, index_topk=300)
     found, wanted = (
         paged_cases.selection(each.indexer(spec), CPU, spec, [(30_000, 150), (20, 1)])
         for each in (cpu_backend(CPU_TIERS[0]), REFERENCE)
@@ -97,7 +97,7 @@ def test_the_indexer_in_several_waves():
 
 @pytest.mark.parametrize("key", [-1, 20])
 def test_a_selected_key_is_checked(key):
-    op = cpu_backend("portable").attention(spec := latent(torch.float32, top=4))
+    op = cpu_backend("portable").attention(spec := latent(torch.float32, index_topk=4))
     batch, blocks = paged_cases.paged_batch([(19, 1)], paged_cases.VLLM_PAGING, CPU)
     plan, cache = op.new_plan(Limits(1, 1, 20)), KVCache.within(normal(blocks, 1, 16, 56), spec)
     plan.update(batch)
@@ -114,12 +114,12 @@ def small_experts(backend, dtype):
 def test_a_token_of_the_experts_ignores_its_neighbours(backend, dtype):
     op, x, scores = small_experts(backend, dtype), normal(150, 70, dtype=dtype), normal(150, 6)
     weights, ids = scores.topk(3)
-    choice, together = Choice(scores, ids.int(), weights), torch.empty_like(x)
+    choice, together = ExpertChoice(scores, ids.int(), weights), torch.empty_like(x)
     op(together, x, choice)
     for rows in (1, 2, 5, 13, 40):
         backend.library.threads = 1 + rows % 5
         some = torch.empty_like(x[:rows])
-        op(some, x[-rows:], Choice(*(each[-rows:] for each in choice)))
+        op(some, x[-rows:], ExpertChoice(*(each[-rows:] for each in choice)))
         assert torch.equal(some, together[-rows:])
 
 
@@ -127,7 +127,7 @@ def test_a_token_of_the_experts_ignores_its_neighbours(backend, dtype):
 def test_an_expert_id_is_checked(backend, expert):
     x, ones = normal(1, 70), torch.ones(1, 1)
     with pytest.raises(ValueError, match="expert id"):
-        small_experts(backend, x.dtype)(x, x, Choice(ones, ones.int() * expert, ones))
+        small_experts(backend, x.dtype)(x, x, ExpertChoice(ones, ones.int() * expert, ones))
 
 
 class Sequence:
@@ -158,9 +158,9 @@ class Sequence:
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, 150])
-def test_attention_ignores_chunks_threads_and_paging(backend, dtype, window):
-    spec = AttentionSpec(6, 2, 40, 0.2, dtype, window)
+@pytest.mark.parametrize("sliding_window", [None, 150])
+def test_attention_ignores_chunks_threads_and_paging(backend, dtype, sliding_window):
+    spec = AttentionSpec(6, 2, 40, 0.2, dtype, sliding_window)
     whole, paged = Sequence(backend, spec, 400), Sequence(
         backend, spec, 400, paged_cases.SGLANG_PAGING
     )

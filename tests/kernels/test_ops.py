@@ -4,9 +4,17 @@ import pytest
 import torch
 
 from atom_plugin.contract import AttentionSpec, Sampling
-from atom_plugin.kernels import cases, paged_cases
-from atom_plugin.kernels.interface import NO_TOKEN, SILU, Choice, Gating, Projection, Routing
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.interface import (
+    GELU_TANH,
+    NO_TOKEN,
+    SILU,
+    ExpertChoice,
+    Gating,
+    Projection,
+    Routing,
+)
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.kernels.verify import cases, paged_cases
 from atom_plugin.quantised import Element
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 
@@ -25,17 +33,17 @@ CLAMPED = Gating(1.702, 1.2, 1.0)
 
 
 def grouped(count, **options):
-    return Routing(3, sigmoid_bias=torch.linspace(0.2, -0.1, count), **options)
+    return Routing(3, correction_bias=torch.linspace(0.2, -0.1, count), **options)
 
 
 # Each with its number of experts.
 ROUTINGS = {
     "softmax": (32, Routing(8, scale=0.2)),
-    "unnormalised": (7, Routing(2, normalise=False)),
+    "unnormalised": (7, Routing(2, renormalize=False)),
     "all": (3, Routing(3)),
-    "sigmoid": (20, grouped(20, normalise=False, shared=2)),
-    "groups": (24, grouped(24, scale=2.5, groups=4, groups_kept=2, shared=1)),
-    "softmax groups": (24, Routing(3, normalise=False, groups=6, groups_kept=2)),
+    "sigmoid": (20, grouped(20, renormalize=False, shared=2)),
+    "groups": (24, grouped(24, scale=2.5, n_group=4, topk_group=2, shared=1)),
+    "softmax groups": (24, Routing(3, renormalize=False, n_group=6, topk_group=2)),
 }
 
 
@@ -100,7 +108,7 @@ class Ops:
         count, routing = ROUTINGS[routing]
         x = torch.tensor([[torch.nan], [torch.inf], [-torch.inf], [0]], device=backend.device)
         weights = x.new_zeros(4, routing.slots)
-        choice = Choice(x.new_zeros(4, count), weights.int(), weights)
+        choice = ExpertChoice(x.new_zeros(4, count), weights.int(), weights)
         backend.router(Projection(x.new_ones(count, 1)), routing)(choice, x)
         for ids in choice.ids.tolist():
             assert len(set(ids) & set(range(count + routing.shared))) == routing.slots
@@ -116,9 +124,9 @@ class Ops:
         check(cases.experts, backend, dtype, dtype, *shape, gating)
 
     @each_dtype
-    @pytest.mark.parametrize("batch, window", [("long decode", None), ("ragged", 20)])
-    def test_attention_sinks(self, backend, dtype, batch, window):
-        spec = AttentionSpec(6, 2, 32, 0.2, dtype, window)
+    @pytest.mark.parametrize("batch, sliding_window", [("long decode", None), ("ragged", 20)])
+    def test_attention_sinks(self, backend, dtype, batch, sliding_window):
+        spec = AttentionSpec(6, 2, 32, 0.2, dtype, sliding_window)
         check(paged_cases.attention, backend, dtype, spec, BATCHES[batch], sinks=True)
 
     @each_dtype
@@ -152,11 +160,33 @@ class Ops:
         spec = AttentionSpec(*shape, dtype)
         check(paged_cases.attention, backend, dtype, spec, BATCHES["ragged"], **options)
 
-    @pytest.mark.parametrize("window", [1, 20, 150])
+    @pytest.mark.parametrize("sliding_window", [1, 20, 150])
     @pytest.mark.parametrize("batch", ["long decode", "ragged"])
-    def test_sliding_window(self, backend, batch, window):
-        spec = AttentionSpec(4, 2, 32, 0.2, torch.float32, window)
+    def test_sliding_window(self, backend, batch, sliding_window):
+        spec = AttentionSpec(4, 2, 32, 0.2, torch.float32, sliding_window)
         check(paged_cases.attention, backend, spec.dtype, spec, BATCHES[batch])
+
+    @each_dtype
+    def test_norm_with_an_offset(self, backend, dtype):
+        check(cases.norm, backend, dtype, dtype, 19, 101, True, weight_offset=1.0)
+
+    @each_dtype
+    def test_gelu(self, backend, dtype):
+        check(cases.linear, backend, dtype, dtype, 17, 75, 53, True, True, gating=GELU_TANH)
+
+    @pytest.mark.parametrize("cap", [0.4, 30.0])
+    def test_soft_capped_logits(self, backend, cap):
+        check(cases.vocabulary, backend, torch.float32, torch.bfloat16, 5, 77, 45, soft_cap=cap)
+
+    @pytest.mark.parametrize(
+        "dtype, cap, fp8",
+        [(torch.float32, 50.0, False), (torch.float32, 1.5, True), (torch.bfloat16, 1.5, False)],
+        ids=str,
+    )
+    @pytest.mark.parametrize("batch", ["long decode", "ragged"])
+    def test_soft_capped_attention(self, backend, dtype, cap, fp8, batch):
+        spec = AttentionSpec(4, 2, 32, 0.2, dtype, fp8=fp8, cache_scales=(0.7, 0.5), soft_cap=cap)
+        check(paged_cases.attention, backend, dtype, spec, BATCHES[batch])
 
     @each_dtype
     def test_layer_norm(self, backend, dtype):
@@ -168,15 +198,22 @@ class Ops:
         check(cases.head_linear, backend, dtype, dtype, *shape)
 
     @each_dtype
-    @pytest.mark.parametrize("top", [None, 135])
+    @pytest.mark.parametrize("index_topk", [None, 135])
     @pytest.mark.parametrize("batch", ["empty", "long decode", "decodes", "ragged"])
-    def test_latent_attention(self, backend, dtype, batch, top):
+    def test_latent_attention(self, backend, dtype, batch, index_topk):
         paging = paged_cases.SGLANG_PAGING if batch == "decodes" else paged_cases.VLLM_PAGING
-        check(paged_cases.attention, backend, dtype, latent(dtype, top=top), BATCHES[batch], paging)
+        check(
+            paged_cases.attention,
+            backend,
+            dtype,
+            latent(dtype, index_topk=index_topk),
+            BATCHES[batch],
+            paging,
+        )
 
-    @pytest.mark.parametrize("top", [None, 7])
-    def test_latent_attention_at_its_real_width(self, backend, top):
-        spec = AttentionSpec(20, 1, 576, 0.05, torch.bfloat16, latent=512, top=top)
+    @pytest.mark.parametrize("index_topk", [None, 7])
+    def test_latent_attention_at_its_real_width(self, backend, index_topk):
+        spec = AttentionSpec(20, 1, 576, 0.05, torch.bfloat16, latent=512, index_topk=index_topk)
         check(paged_cases.attention, backend, spec.dtype, spec, [(40, 2), (3, 1)], padding=2)
 
     @pytest.mark.parametrize(
@@ -188,7 +225,7 @@ class Ops:
         "paging", [paged_cases.VLLM_PAGING, paged_cases.SGLANG_PAGING], ids=["v", "s"]
     )
     def test_indexer(self, backend, dtype, fp8, paging):
-        spec = AttentionSpec(14, 1, 24, 1.0, dtype, latent=0, top=20, fp8=fp8)
+        spec = AttentionSpec(14, 1, 24, 1.0, dtype, latent=0, index_topk=20, fp8=fp8)
         step = [(17, 6), (300, 1), (5, 0), (126, 4), (0, 1)]
         found, wanted = (
             paged_cases.selection(each.indexer(spec), each.device, spec, step, paging)
@@ -214,8 +251,8 @@ class Ops:
     @each_coding
     def test_quantised_experts(self, backend, coding):
         """In fp32, where the second rounding is all but sure to go the same way."""
-        if coding.element is Element.INT8 and coding.rounding:
-            coding = cases.Coding(Element.FP8, None, coding.rounding)  # see `check_coded`
+        if coding.element is Element.INT8 and coding.input_quant:
+            coding = cases.Coding(Element.FP8, None, coding.input_quant)  # see `check_coded`
         check_coded(cases.experts, backend, torch.float32, 9, 160, 96, 4, 2, CLAMPED, coding=coding)
 
     @pytest.mark.parametrize("coding", ["FP8 blocks", "INT8 weights", "MXFP4 weights"])

@@ -1,5 +1,6 @@
 """Small random checkpoints of each family, at awkward sizes, as transformers saves them."""
 
+import copy
 import json
 import string
 
@@ -20,6 +21,9 @@ SMALL = {
 _WINDOW = {"sliding_window": 24}
 _UPPER_WINDOW = {"use_sliding_window": True, "max_window_layers": 1, **_WINDOW}
 _EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+_GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 14, **_WINDOW}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 1.7}
+_MULTIPLIERS |= {"attention_multiplier": 0.1, "rms_norm_eps": 0.01, "attention_bias": True}
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 _LATENT = {
     **{"kv_lora_rank": 40, "q_lora_rank": 24, "num_key_value_heads": 6, "num_hidden_layers": 3},
@@ -37,6 +41,22 @@ FAMILIES = {
     "mistral": ("Mistral", {"head_dim": 20, **_WINDOW}),
     "qwen2": ("Qwen2", {"tie_word_embeddings": True, **_UPPER_WINDOW}),
     "qwen3": ("Qwen3", {"head_dim": 20, "attention_bias": True, **_UPPER_WINDOW}),
+    "ministral3": (
+        "Ministral3",
+        {
+            "head_dim": 20,
+            "rope_parameters": {"rope_theta": 1e4, "llama_4_scaling_beta": 0.3, **_YARN},
+        },
+    ),
+    "granite": ("Granite", {"mlp_bias": True, **_MULTIPLIERS}),
+    "gemma2": ("Gemma2", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **_GEMMA}),
+    "gemma3_text": (
+        "Gemma3",
+        {"layer_types": ["sliding_attention", "full_attention"], **_GEMMA}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi3": ("Phi3", _WINDOW),
+    "minimax_m2": ("MiniMaxM2", {"head_dim": 20, "rotary_dim": 10, **_EXPERTS}),
     "mixtral": ("Mixtral", {**_EXPERTS, **_WINDOW}),
     "qwen3_moe": (
         "Qwen3Moe",
@@ -45,9 +65,7 @@ FAMILIES = {
     ),
     "granitemoe": (
         "GraniteMoe",
-        {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
-        | {"logits_scaling": 1.7, "rms_norm_eps": 0.01, "tie_word_embeddings": True, **_EXPERTS}
-        | {"attention_bias": True},
+        {"tie_word_embeddings": True, **_MULTIPLIERS, **_EXPERTS},
     ),
     "glm4_moe": (
         "Glm4Moe",
@@ -70,6 +88,12 @@ FAMILIES = {
 }
 
 
+def small_config(family, **fields):
+    # transformers keeps, and writes into, the dicts that it is given.
+    fields = copy.deepcopy(SMALL | FAMILIES[family][1] | fields)
+    return transformers.AutoConfig.for_model(family, **fields)
+
+
 def edit_config(folder, **changes):
     """None takes a key out."""
     path = folder / "config.json"
@@ -82,16 +106,36 @@ def edit_config(folder, **changes):
 def save(folder, family, shard_size="1GB", as_published=True, spread=0.15, **fields):
     """Unless `as_published`, tensors keep transformers' own names, with the experts fused."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family][1] | fields)
+    config = small_config(family, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, tensor in model.state_dict().items():
         tensor.normal_("norm" in name, spread)  # the defaults leave biases at zero
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_published)
+    save_tokenizer(folder, config.vocab_size)
+    return folder
+
+
+def save_tokenizer(folder, vocab_size):
     # Letters, so that a host's warm-up prompt has tokens whichever tokenizer class it picks.
-    words = [*(f"w{i}" for i in range(config.vocab_size - 52)), *string.ascii_letters]
+    words = [*(f"w{i}" for i in range(vocab_size - 52)), *string.ascii_letters]
     vocabulary = {word: i for i, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, unk_token="w0"
     ).save_pretrained(folder)
-    return folder
+
+
+def save_multimodal(folder, wrapper, family, as_published=True):
+    """A model of that family inside one that also takes images."""
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    vision["model_type"] = "pixtral" if wrapper == "mistral3" else "siglip_vision_model"
+    text = small_config(family).to_dict()
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for name, tensor in model.state_dict().items():
+        tensor.normal_("norm" in name, 0.15)
+    model.save_pretrained(folder, save_original_format=as_published)
+    save_tokenizer(folder, SMALL["vocab_size"])
+    return model

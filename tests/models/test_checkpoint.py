@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.hosts.forks import logged
+from tests.runner import Runner
 
 BASE = {"rope_theta": 1e4}
 EMBEDDING = "model.embed_tokens.weight"

@@ -6,9 +6,9 @@ import torch
 from atom_plugin.errors import ConfigError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
-from ci.evaluation.runner import Runner
 from tests.hosts.forks import logged
 from tests.models.families import FAMILIES, save
+from tests.runner import Runner
 
 SLIDING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 

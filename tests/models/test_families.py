@@ -7,20 +7,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from atom_plugin.contract import Ranks
+from atom_plugin.contract import TensorParallelGroup
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.registry import ARCHITECTURES
-from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 from tests.models.families import FAMILIES, save
 from tests.models.test_checkpoint import rewrite
 from tests.models.test_llama import TOKENS
+from tests.runner import Runner
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
+# The tokens are past the trained length, where transformers takes the long factors too.
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1, 2, 3, 4, 5, 6]}
 VARIANTS = [
     *((family, {"as_published": False}) for family in ("mixtral", "qwen3_moe", "granitemoe")),
     ("glm4_moe", {"as_published": False, "norm_topk_prob": False, "use_qk_norm": False}),
@@ -30,6 +32,8 @@ VARIANTS = [
     ("deepseek_v3", {"q_lora_rank": None, "n_group": 1, "topk_group": 1}),
     ("glm_moe_dsa", {"index_topk_pattern": "FSSF", "mlp_layer_types": ["sparse", "dense"] * 2}),
     ("glm_moe_dsa", {"rms_norm_eps": 0.1}),
+    ("minimax_m2", {"as_published": False}),
+    ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
     ("mistral", {"sliding_window": None}),
     ("qwen2", {"use_sliding_window": False}),
     ("qwen3", {"layer_types": ["sliding_attention", "full_attention"]}),
@@ -51,7 +55,7 @@ def test_every_architecture_is_tested():
 @pytest.mark.parametrize("family, fields", [*((each, {}) for each in FAMILIES), *VARIANTS])
 def test_fp32_logits(tmp_path, family, fields, backend):
     runner = Runner(save(tmp_path, family, **fields), backend(), torch.float32)
-    assert type(runner.model).__name__ == FAMILIES[family][0]
+    assert type(runner.model.family).__name__ == FAMILIES[family][0]
     check(tmp_path, runner.logits(TOKENS, chunk=70))
 
 
@@ -60,6 +64,10 @@ def test_the_config_as_transformers_4_spelt_it(tmp_path, family):
     wanted = Runner(save(tmp_path, family), CpuBackend(), torch.float32).logits(TOKENS)
     fields = json.loads((tmp_path / "config.json").read_text())
     rope = fields.pop("rope_parameters")
+    spellings = [fields, None]  # as it is, and as transformers 5 reads it
+    if family == "gemma3_text":  # A host always hands us its second table as the latter does.
+        fields["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope, spellings = rope["full_attention"], [None]
     fields |= {name: rope.pop(name, None) for name in ("rope_theta", "partial_rotary_factor")}
     fields["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     fields["torch_dtype"] = fields.pop("dtype")
@@ -68,7 +76,7 @@ def test_the_config_as_transformers_4_spelt_it(tmp_path, family):
     (tmp_path / "config.json").write_text(
         json.dumps({k: v for k, v in fields.items() if v is not None})
     )
-    for given in (fields, None):  # as it is, and as transformers 5 reads it
+    for given in spellings:
         runner = Runner(tmp_path, CpuBackend(), torch.float32, fields=given)
         assert torch.equal(runner.logits(TOKENS), wanted)
 
@@ -87,7 +95,7 @@ def test_bf16_logits_ignore_chunks_and_neighbours(tmp_path, family):
         assert torch.equal(torch.cat([first, rest]), wanted)
 
 
-class ThreadRanks(Ranks):
+class ThreadRanks(TensorParallelGroup):
     def __init__(self, rank, parts, barrier):
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
 
@@ -114,7 +122,7 @@ def sharded_logits(folder, size, tokens):
         # The first chunk is run op by op, and the second is recorded.
         first, *others = pool.map(lambda runner: runner.logits(tokens, chunk=130), runners)
     assert all(torch.equal(first, each) for each in others)
-    return runners[-1].model.attention_layers[0].spec, first
+    return runners[-1].model.state["model.layers.0.self_attn"].spec, first
 
 
 @each_family

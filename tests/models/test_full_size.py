@@ -9,10 +9,11 @@ Scales are laid out as Quark and compressed-tensors write them for the miniature
 import pytest
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from atom_plugin.contract import Limits, Ranks
-from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.models.registry import load_model
+from atom_plugin.contract import Limits, TensorParallelGroup
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.models.loading import Source, load_model
 from atom_plugin.weights.checkpoint import Checkpoint
 from atom_plugin.weights.index import Stored
 
@@ -96,7 +97,10 @@ def stored(shapes, method):
     index = {}
     for name, shape in shapes.items():
         index[name] = Stored(shape, "BF16")
-        linear = any(word in name for word in ("_proj", ".wq_b", ".wk.")) and "weights_" not in name
+        linear = (
+            any(word in name for word in ("_proj", ".wq_b", ".wk.", ".w1.", ".w2.", ".w3."))
+            and "weights_" not in name
+        )
         if method is MXFP4 and "experts." in name:
             index[name] = Stored((shape[0], shape[1] // 2), "U8")
             index[f"{name}_scale"] = Stored((shape[0], shape[1] // 32), "U8")
@@ -106,7 +110,7 @@ def stored(shapes, method):
     return index
 
 
-class LastOfEight(Ranks):
+class LastOfEight(TensorParallelGroup):
     rank, size = 7, 8
 
 
@@ -124,13 +128,56 @@ def test_it_loads(name, monkeypatch):
     read, view = set(), Checkpoint.view
     monkeypatch.setattr(Checkpoint, "view", lambda *a, **k: read.add(a[1]) or view(*a, **k))
     architecture = type(config).__name__.replace("Config", "ForCausalLM")
-    given = config.to_dict() | {"quantization_config": method}
+    given = config.to_dict() | {"quantization_config": method, "architectures": [architecture]}
     limits, backend = Limits(16384, 256, config.max_position_embeddings), ReferenceBackend("meta")
     with torch.device("meta"):
         model = load_model(
-            architecture, given, index | mtp, torch.bfloat16, backend, limits, LastOfEight()
+            Source(given, index | mtp), torch.bfloat16, backend, limits, LastOfEight()
         )
     assert read == set(index)
     indexers = sum(name.endswith("indexer.wk.weight") for name in shapes)
     least = 2 * (576 * config.num_hidden_layers + 128 * indexers)
-    assert sum(layer.spec.bytes_per_token for layer in model.attention_layers) == least
+    assert sum(state.spec.bytes_per_token for state in model.state.values()) == least
+
+
+# Fields that are not transformers' defaults, and billions of parameters as published.
+WITHOUT_LATENTS = {
+    "gemma2": ({}, 2.6),
+    "gemma3_text": (
+        {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34},
+        3.9,
+    ),
+    "phi3": ({}, 3.8),
+    "ministral3": ({}, 8.5),
+    "minimax_m2": ({"rotary_dim": 64}, 228.7),
+}
+
+
+@pytest.mark.parametrize("kind", WITHOUT_LATENTS)
+def test_another_family_loads(kind):
+    fields, billions = WITHOUT_LATENTS[kind]
+    config = transformers.AutoConfig.for_model(kind, **fields)
+    shapes = published_shapes(config)
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    assert round(sum(Stored(shape, "").elements for shape in shapes.values()) / 1e9, 1) == billions
+    if kind == "minimax_m2":
+        shapes = {as_mixtral_spells_it(name): shape for name, shape in shapes.items()}
+    method = FP8 | {"fmt": "float8_e4m3fn"} if kind == "minimax_m2" else None
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]
+    given = config.to_dict() | {"quantization_config": method, "architectures": [architecture]}
+    source, limits = Source(given, stored(shapes, method)), Limits(16384, 256, 4096)
+    with torch.device("meta"):
+        model = load_model(source, torch.bfloat16, ReferenceBackend("meta"), limits, LastOfEight())
+    assert len(model.state) == config.num_hidden_layers
+
+
+def as_mixtral_spells_it(name):
+    for theirs, ours in {
+        "w1": "gate_proj",
+        "w3": "up_proj",
+        "w2": "down_proj",
+        "block_sparse_moe": "mlp",
+    }.items():
+        name = name.replace(ours, theirs)
+    return name

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.kernels.reference import ReferenceBackend
-from ci.evaluation.runner import Runner
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from tests import oracle
 from tests.e2e.server import SMOLLM
 from tests.kernels.backends import CPU_TIERS, cpu_backend
+from tests.runner import Runner
 
 TOKENS = random.Random(0).choices(range(211), k=150)
 

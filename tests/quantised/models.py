@@ -15,8 +15,11 @@ BLOCK = 128  # Every input is whole blocks, even on two ranks. Some outputs end 
 _SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8}
 _LATENT = {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "num_key_value_heads": 8}
 _EXPERTS = {"moe_intermediate_size": 256, "n_routed_experts": 8}
+_DENSE = {**_SIZES, "head_dim": 32, "tie_word_embeddings": False}
 SIZES = {
     "llama": {**_SIZES, "head_dim": 32, "attention_bias": True},
+    **dict.fromkeys(("ministral3", "granite", "phi3", "gemma2", "gemma3_text"), _DENSE),
+    "minimax_m2": {**_DENSE, "rotary_dim": 16},
     "deepseek_v3": {**_SIZES, **_LATENT, **_EXPERTS},
     "glm_moe_dsa": {**_SIZES, **_LATENT, **_EXPERTS},
 }

@@ -6,10 +6,10 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
-from atom_plugin.kernels import paged_cases
 from atom_plugin.kernels.interface import Projection
-from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.quantised import Element, Quantised, Rounding, identity_like
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.kernels.verify import paged_cases
+from atom_plugin.quantised import Element, InputQuant, Quantised, identity_like
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 from tests.quantised import with_quark
 
@@ -77,7 +77,7 @@ def test_inputs_are_rounded_as_torch_rounds_to_fp8(backend):
     """Every finite bf16, which includes every tie."""
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
     x, ones = x.nan_to_num(0).view(-1, 256), torch.ones(1, 1)
-    like = Quantised(Element.FP8, BYTES[None], ones, None, x.dtype, Rounding(Element.FP8), ones)
+    like = Quantised(Element.FP8, BYTES[None], ones, None, x.dtype, InputQuant(Element.FP8), ones)
     out = torch.empty_like(x)
     backend.linear(Projection(identity_like(like)))(out, x)
     same(out, x.clamp(-448, 448).to(torch.float8_e4m3fn))

@@ -9,10 +9,10 @@ import torch
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.weights.formats import ForeignFormat, read_format
-from ci.evaluation.runner import Runner
 from tests.models.test_checkpoint import UP, refused, rewrite
 from tests.models.test_families import ThreadRanks
 from tests.quantised import with_compressed_tensors
+from tests.runner import Runner
 
 MODULE = UP.removesuffix(".weight")
 

@@ -11,15 +11,15 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config_file import read_fields
-from ci.evaluation.runner import Runner
 from tests import oracle
 from tests.models.families import save
 from tests.models.test_checkpoint import rewrite
 from tests.models.test_families import ThreadRanks
 from tests.quantised import ties, with_compressed_tensors, with_quark
 from tests.quantised.models import PROMPTS, divergences, log_probabilities, record, recorded
+from tests.runner import Runner
 
 # A near tie in the indexer changes a token by more than any rounding does, so here it keeps all.
 SMOOTH = {"spread": 0.06, "index_topk": 512}
@@ -46,6 +46,13 @@ def check(folder):
         ("deepseek_v3", "FP8", []),
         ("deepseek_v3", "W8A8", ["re:.*shared_experts.*"]),
         ("glm_moe_dsa", "FP8_BLOCK", []),
+        ("phi3", "FP8_BLOCK", []),
+        ("gemma3_text", "FP8_DYNAMIC", []),
+        ("minimax_m2", "FP8_BLOCK", []),
+        pytest.param("phi3", "FP8", [], marks=pytest.mark.slow),
+        pytest.param("gemma2", "W8A16", [], marks=pytest.mark.slow),
+        pytest.param("granite", "FP8_DYNAMIC", [], marks=pytest.mark.slow),
+        pytest.param("ministral3", "FP8", [], marks=pytest.mark.slow),
     ],
 )
 def test_compressed_tensors(checkpoint, family, preset, ignored):
@@ -146,7 +153,7 @@ def test_two_ranks_with_a_wrong_input_scale_do_not(checkpoint, tmp_path):
     assert not two_ranks_agree(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "granitemoe", "gpt_oss", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["qwen2", "phi3", "granitemoe", "gpt_oss", "glm_moe_dsa"])
 def test_int8_at_load(tmp_path, family):
     fields = read_fields(str(save(tmp_path, family, **SMOOTH)))
     fields["quantization_config"] = {"quant_method": "atom_int8"}

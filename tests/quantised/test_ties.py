@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from atom_plugin.kernels.reference import ReferenceBackend
-from atom_plugin.quantised import Element, Rounding
-from ci.evaluation.runner import Runner
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.quantised import Element, InputQuant
 from tests.models.test_checkpoint import rewrite
 from tests.quantised import ties
 from tests.quantised.models import BLOCK
+from tests.runner import Runner
 
 
 class OtherLastBits(ReferenceBackend):
@@ -47,7 +47,7 @@ def test_one_expert_whose_scales_are_a_thousandth_off_fails(int8, tmp_path):
 
 def test_an_input_scale_of_the_peak_over_127_fails(int8, monkeypatch):
     """The format's is over 127.5."""
-    monkeypatch.setattr(Rounding, "_scales", lambda _, x: x.abs().amax(-1, keepdim=True) / 127)
+    monkeypatch.setattr(InputQuant, "_scales", lambda _, x: x.abs().amax(-1, keepdim=True) / 127)
     assert not agrees(int8)
 
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from atom_plugin.quantised import Rounding
+from atom_plugin.quantised import InputQuant
 from tests.quantised.models import BLOCK, PROMPTS, recorded, recorded_inputs
 
 _TIE = 2.0**-15  # of a block's peak. INT8's step is 256 times that.
@@ -31,14 +31,14 @@ def settle(x, ours, theirs):
 
 def worst_errors(folder, logits_of):
     """For each prompt, the largest error in any log-probability after any token."""
-    apply, errors = Rounding.apply, []
+    apply, errors = InputQuant.apply, []
     for prompt, wanted in zip(_CHECKED, recorded(folder)[0].chunk(len(PROMPTS)), strict=False):
         theirs = recorded_inputs(folder, prompt)
 
-        def settled(rounding, x, static_scale=None, theirs=theirs):
-            return settle(x, apply(rounding, x, static_scale), theirs)
+        def settled(input_quant, x, static_scale=None, theirs=theirs):
+            return settle(x, apply(input_quant, x, static_scale), theirs)
 
-        with patch.object(Rounding, "apply", settled):
+        with patch.object(InputQuant, "apply", settled):
             errors.append((logits_of(prompt).log_softmax(-1) - wanted).abs().max())
     return torch.stack(errors)
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels import cases, paged_cases, self_check
 from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.kernels.verify import cases, paged_cases, self_check
 from atom_plugin.quantised import Element
 
 _PAGINGS = {
@@ -84,7 +84,7 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
         add("logits", f"{rows} -> {entries}", cases.vocabulary, dtype, tokens, entries, hidden)
 
     grouped = Routing(
-        4, scale=2.5, sigmoid_bias=torch.linspace(0, 0.2, 32), groups=4, groups_kept=2
+        4, scale=2.5, correction_bias=torch.linspace(0, 0.2, 32), n_group=4, topk_group=2
     )
     for name, routing in {"softmax": Routing(4), "grouped sigmoid": grouped}.items():
         add("router", f"4 of 32, {name}", cases.router, dtype, 5, 72, 32, routing)
@@ -110,15 +110,20 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
             case = functools.partial(_quantised_linear, dtype, shape, coding)
             found.append(Problem("linear", "{} x {} -> {}, ".format(*shape) + name, bound, case))
     add("head_linear", "5 x 3 x 40 -> 24", cases.head_linear, dtype, 5, 3, 40, 24)
-    for heads, rank, top, step in [
+    for heads, rank, index_topk, step in [
         (16, 32, 20, _RAGGED),
         *[(16, 512, 2048, [(8191, 1)])] * full_size,
     ]:
         dense = AttentionSpec(heads, 1, rank + min(rank, 64), 0.1, dtype, latent=rank)
-        for name, spec in {"latent": dense, "sparse": replace(dense, top=top)}.items():
+        for name, spec in {
+            "latent": dense,
+            "sparse": replace(dense, index_topk=index_topk),
+        }.items():
             add("attention", f"{name}, {rank} wide", _attend, spec, step, paged_cases.VLLM_PAGING)
-        index = AttentionSpec(2 * heads, 1, rank // 4, 1.0, dtype, latent=0, top=top)
-        found.append(Problem("indexer", f"top {top}", 0, functools.partial(_select, index, step)))
+        index = AttentionSpec(2 * heads, 1, rank // 4, 1.0, dtype, latent=0, index_topk=index_topk)
+        found.append(
+            Problem("indexer", f"top {index_topk}", 0, functools.partial(_select, index, step))
+        )
 
     small = AttentionSpec(2, 1, 32, 0.2, dtype)
     for host, paging in _PAGINGS.items():
@@ -131,7 +136,7 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
         _RAGGED,
         paged_cases.VLLM_PAGING,
     )
-    windowed = AttentionSpec(3, 1, 80, 0.1, dtype, window=20)
+    windowed = AttentionSpec(3, 1, 80, 0.1, dtype, sliding_window=20)
     add("attention", "window, heads of 80", _attend, windowed, _RAGGED, paged_cases.VLLM_PAGING)
     add(
         "attention",

@@ -11,17 +11,18 @@ import torch
 
 from atom_plugin import machine
 from atom_plugin.cli.diagnosis import Report, gib
-from atom_plugin.contract import AttentionSpec, Limits, Ranks
+from atom_plugin.contract import AttentionSpec, Limits, TensorParallelGroup
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.kernels import selection
 from atom_plugin.kernels.interface import refusing_unsupported
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config import Config
-from atom_plugin.models.config_file import architecture_of, read_fields, read_raw
+from atom_plugin.models.config_file import architecture_of, read_fields, read_raw, text_architecture
 from atom_plugin.models.config_values import check_values
-from atom_plugin.models.registry import ARCHITECTURES, load_model
+from atom_plugin.models.loading import Source, load_model
+from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.files import NoSafetensors
 from atom_plugin.weights.index import Stored, read_index
 from atom_plugin.weights.sharding import possible_sizes
@@ -58,6 +59,9 @@ def _examine(report: Report, model: str) -> None:
     facts, fields = report.facts["model"], read_raw(model)
     facts["architecture"] = architecture = architecture_of(fields)
     stored = fields.get("quantization_config")
+    if (text := text_architecture(fields)) and not selection.on_gpu():
+        report.warn(f"only its text model, a {text}, will be served", "send it no images")
+        architecture, stored = text, stored or fields["text_config"].get("quantization_config")
     facts["format"] = _format_name(fields)
     handed_over = hand_over.reason_for(architecture, stored, asked=None)
     ours = architecture in ARCHITECTURES and not handed_over
@@ -67,7 +71,7 @@ def _examine(report: Report, model: str) -> None:
         fields = read_fields(model)
         _refuse_as_start_up_would(architecture, fields)
     index = _index(report, model, ours)
-    specs = _check_load(architecture, fields, index) if ours else []
+    specs = _check_load(fields, index) if ours else []
     hosts = list(report.facts["hosts"])
     if ours:
         check_tokenizer(model)
@@ -117,15 +121,15 @@ def _index(report: Report, model: str, ours: bool) -> dict[str, Stored]:
     return index
 
 
-def _check_load(
-    architecture: str, fields: Mapping[str, Any], index: Mapping[str, Stored]
-) -> list[AttentionSpec]:
+def _check_load(fields: Mapping[str, Any], index: Mapping[str, Stored]) -> list[AttentionSpec]:
     """Builds our model on the meta device, which checks every option, name and shape."""
     limits = Limits(tokens=1, sequences=1, context=Config(fields)["max_position_embeddings"])
     with torch.device("meta"):
         backend = ReferenceBackend("meta")
-        built = load_model(architecture, fields, index, torch.bfloat16, backend, limits, Ranks())
-    specs = [layer.spec for layer in built.attention_layers]
+        built = load_model(
+            Source(fields, index), torch.bfloat16, backend, limits, TensorParallelGroup()
+        )
+    specs = [state.spec for state in built.state.values()]
     if selection.backend().name == "cpu":
         with refusing_unsupported():
             selection.backend().attention(specs[0])

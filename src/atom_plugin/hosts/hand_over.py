@@ -11,8 +11,14 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts import quantisation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.log import logger
+from atom_plugin.models.config_file import text_part
 from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.formats import INT8_AT_LOAD
+
+
+def is_ours(hf_config: Any) -> bool:
+    """For a model that has not been handed over. Otherwise it falls back."""
+    return _architecture(hf_config) in ARCHITECTURES
 
 
 def reason_for(architecture: str, stored: Any, asked: str | None) -> str | None:
@@ -34,6 +40,15 @@ def reason_for(architecture: str, stored: Any, asked: str | None) -> str | None:
             f"drop --quantization {asked}" if asked else "choose its 16-bit checkpoint",
         )
     return None
+
+
+def served_part(hf_config: Any, text_only: bool) -> Any:
+    """The config that we would serve: of a multimodal model, that of its text model.
+
+    On a GPU the host can serve images too, so there we take it only if `text_only` is asked for.
+    """
+    text = text_part(hf_config) if text_only or not on_gpu() else None
+    return text or hf_config
 
 
 def if_needed(hf_config: Any, asked: str | None, unschedulable: str) -> bool:
@@ -63,5 +78,8 @@ def claim_quantisation(hf_config: Any, asked: str | None) -> str | None:
 
 
 def _reason_for_config(hf_config: Any, asked: str | None) -> str | None:
-    architecture = (hf_config.architectures or ["unnamed architecture"])[0]
-    return reason_for(architecture, quantisation.stored_format(hf_config), asked)
+    return reason_for(_architecture(hf_config), quantisation.stored_format(hf_config), asked)
+
+
+def _architecture(hf_config: Any) -> str:
+    return (hf_config.architectures or ["unnamed architecture"])[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from atom_plugin.errors import AtomError, ConfigError
 from atom_plugin.hosts import quantisation
-from atom_plugin.models.config_file import read_raw
+from atom_plugin.models.config_file import read_raw, text_architecture
 from atom_plugin.models.config_values import check_values
 from atom_plugin.weights.files import NoSafetensors
 from atom_plugin.weights.index import read_index, stored_dtype
@@ -36,16 +36,23 @@ def apply_overrides(
     """
     check_values(overrides)
     raw = read_raw(model, revision)
+    if text_architecture(raw):  # `hf_config` is that of its text part.
+        raw, overrides = raw["text_config"], {**overrides, **overrides.get("text_config", {})}
+        overrides = {name: overrides[name] for name in overrides.keys() - {"text_config"}}
     before = _parse(type(hf_config), raw)
     edited = {**raw, **overrides}
     for name in (*_ROPE, *_NOT_SCALING):
         edited.pop(name, None)
-    rope = _overridden_rope(before.get("rope_parameters") or {}, overrides)
-    # Configs that come with their own code read the older spelling.
-    edited |= {name: rope[name] for name in _NOT_SCALING if name in rope}
-    after = _parse(type(hf_config), {**edited, "rope_scaling": rope})
+    stored = before.get("rope_parameters") or {}
+    if "full_attention" in stored:
+        edited["rope_parameters"] = _overridden_ropes(stored, overrides)
+    else:
+        edited["rope_scaling"] = rope = _overridden_rope(stored, overrides)
+        # Configs that come with their own code read the older spelling.
+        edited |= {name: rope[name] for name in _NOT_SCALING if name in rope}
+    after = _parse(type(hf_config), edited)
     for name, value in after.items():
-        if name not in overrides and name not in _ROPE and value != before.get(name):
+        if name not in _ROPE and value != before.get(name):
             setattr(hf_config, name, value)
     hf_config.rope_parameters = after["rope_parameters"]
 
@@ -63,6 +70,14 @@ def fill_in_dtype(hf_config: Any, model: str, revision: str | None) -> None:
     except AtomError as error:
         raise AtomError(error.cause, f"{error.fix}, or pass --dtype") from error
     hf_config.dtype = getattr(torch, found) if found else None
+
+
+def _overridden_ropes(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Where each type of layer has its own. An override that names none is for full attention."""
+    given = overrides.get("rope_parameters") or {}
+    by_type = {kind: {"rope_parameters": given[kind]} for kind in stored if kind in given}
+    by_type = by_type or {"full_attention": dict(overrides)}
+    return {kind: _overridden_rope(rope, by_type.get(kind, {})) for kind, rope in stored.items()}
 
 
 def _overridden_rope(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

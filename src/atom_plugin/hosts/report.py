@@ -9,7 +9,7 @@ from atom_plugin.log import logger
 if TYPE_CHECKING:
     import torch
 
-    from atom_plugin.models.decoder import Decoder
+    from atom_plugin.models.model import Model
 
 
 def require_ours(role: str, in_use: type, ours: type) -> None:
@@ -28,7 +28,7 @@ def announce(host: Host, scheduler: str) -> None:
 
 
 def announce_model(
-    host: Host, scheduler: str, decoder: "Decoder | None", dtype: "torch.dtype", ranks: int
+    host: Host, scheduler: str, decoder: "Model | None", dtype: "torch.dtype", ranks: int
 ) -> None:
     """The `atom: active` line, where the kernels are ours. A fallback model has no decoder."""
     import torch
@@ -44,7 +44,7 @@ def announce_model(
         host,
         backend=backend.name,
         isa=backend.isa,
-        model=type(decoder).__name__ if decoder else "host",
+        model=type(decoder.family).__name__ if decoder else "host",
         scheduler=scheduler,
         dtype=dtype_name,
         weights=decoder.build.matrices.weight_format if decoder else dtype_name,
@@ -60,6 +60,10 @@ def warn_of_fallback(architecture: str) -> None:
         " It is slower, and not batch-invariant.",
         architecture,
     )
+
+
+def warn_of_text_part(architecture: str) -> None:
+    logger.warning("atom: only the text model of %s is served, and no images", architecture)
 
 
 def _log_active(host: Host, **fields: object) -> None:

@@ -46,33 +46,33 @@ class Projection:
 class Routing:
     """How a token's scores choose its experts, and weigh them. Ties go to the lower index."""
 
-    chosen: int
-    normalise: bool = True  # the chosen weights add up to 1
+    top_k: int
+    renormalize: bool = True  # the chosen weights add up to 1
     scale: float = 1.0  # and are then multiplied by this
     # Weights are a softmax, or given this fp32 [experts], sigmoids. It only affects the choice.
-    sigmoid_bias: Tensor | None = None
+    correction_bias: Tensor | None = None
     # Only experts in the best groups are chosen. A group counts as its best expert under a
     # softmax, and as the sum of its best two under sigmoids.
-    groups: int = 1
-    groups_kept: int = 1
+    n_group: int = 1
+    topk_group: int = 1
     shared: int = 0  # experts past the scored ones, which every token gets with weight 1
 
     @property
     def slots(self) -> int:
-        return self.chosen + self.shared
+        return self.top_k + self.shared
 
-    def misfit(self, experts: int) -> str | None:
+    def why_invalid(self, experts: int) -> str | None:
         """Why it cannot choose among this many, in config.json's words."""
-        size, uneven = divmod(experts, self.groups)
-        if uneven or self.groups_kept > self.groups or (self.groups > 1 and size < 2):
-            groups = f"n_group={self.groups} and topk_group={self.groups_kept}"
+        size, uneven = divmod(experts, self.n_group)
+        if uneven or self.topk_group > self.n_group or (self.n_group > 1 and size < 2):
+            groups = f"n_group={self.n_group} and topk_group={self.topk_group}"
             return f"{groups} do not fit {experts} experts"
-        if not 0 < self.chosen <= (among := size * self.groups_kept):
-            return f"num_experts_per_tok={self.chosen}, but a token chooses among {among} experts"
+        if not 0 < self.top_k <= (among := size * self.topk_group):
+            return f"num_experts_per_tok={self.top_k}, but a token chooses among {among} experts"
         return None
 
 
-class Choice(NamedTuple):
+class ExpertChoice(NamedTuple):
     scores: Tensor  # fp32 [tokens, experts], the router's scratch space
     ids: Tensor  # int32 [tokens, slots], valid even where a token is NaN
     weights: Tensor  # fp32 [tokens, slots]
@@ -80,14 +80,20 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Gating:
-    """gate * sigmoid(slope * gate) * (up + offset), with gate <= limit and |up| <= limit."""
+    """A gated activation: gate * sigmoid(slope * gate + cubic * gate^3) * (up + offset).
+
+    First the gate is clamped to at most `limit`, and up to within it.
+    """
 
     slope: float = 1.0
     limit: float = math.inf
     offset: float = 0.0
+    cubic: float = 0.0
 
 
 SILU = Gating()
+# 0.5 * (1 + tanh(z)) is sigmoid(2 * z).
+GELU_TANH = Gating(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True)
@@ -114,12 +120,12 @@ class Linear(Protocol):
 
 
 class Router(Protocol):
-    def __call__(self, choice: Choice, x: Tensor) -> None:
+    def __call__(self, choice: ExpertChoice, x: Tensor) -> None:
         """Score the experts in fp32, and fill in each token's choice."""
 
 
 class Experts(Protocol):
-    def __call__(self, out: Tensor, x: Tensor, choice: Choice) -> None:
+    def __call__(self, out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
         """The weighted sum of each token's chosen experts."""
 
 
@@ -135,6 +141,10 @@ class Vocabulary(Protocol):
 class Plan(Protocol):
     """A step's layout, shared by the layers that share a block table."""
 
+    @property
+    def positions(self) -> Tensor:
+        """Of the step's tokens. A graph's padding follows them, with positions that are valid."""
+
     def update(self, batch: Batch) -> None:
         """Called once a step, outside any graph. Fills buffers that never move."""
 
@@ -149,13 +159,13 @@ class CacheWriter(Protocol):
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        rotary: Tensor | None,
+        cos_sin: Tensor | None,
         cache: KVCache,
         plan: Plan,
     ) -> None:
         """Rotate q in place, and write rotated k, and v unless k holds it, to the step's slots.
 
-        `rotary` is fp32 [positions, width], cosines then sines. In each head it turns the first
+        `cos_sin` is fp32 [positions, width], cosines then sines. In each head it turns the first
         `width` features after the latent, if there is one, pairing feature i with i + width / 2.
         With None, this only writes the cache.
         """
@@ -165,11 +175,11 @@ class Attention(CacheWriter, Protocol):
     def run(
         self, out: Tensor, q: Tensor, cache: KVCache, plan: Plan, selected: Tensor | None = None
     ) -> None:
-        """Causal attention. With a `top`, it is over the keys that an indexer has `selected`."""
+        """Causal attention. With an `index_topk`, over the keys that an indexer has `selected`."""
 
 
 class Indexer(CacheWriter, Protocol):
-    """Its spec has one KV head, a latent of 0, and a `top`."""
+    """Its spec has one KV head, a latent of 0, and an `index_topk`."""
 
     def select(
         self, selected: Tensor, q: Tensor, weights: Tensor, cache: KVCache, plan: Plan
@@ -195,15 +205,17 @@ class Backend:
     isa: str
     device: torch.device
 
-    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> Norm:
-        """With a bias it is a layer norm, which first takes the mean away."""
+    def norm(
+        self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
+    ) -> Norm:
+        """RMS norm, or with a bias a layer norm. Its gain is `weight + weight_offset`, in fp32."""
         raise Unsupported("no such op")
 
     def linear(self, projection: Projection) -> Linear:
         raise Unsupported("no such op")
 
-    def gated_linear(self, gate: Projection, up: Projection) -> Linear:
-        """The first half of a gated MLP: silu(gate(x)) * up(x)."""
+    def gated_linear(self, gate: Projection, up: Projection, gating: Gating = SILU) -> Linear:
+        """The first half of a gated MLP: by default, silu(gate(x)) * up(x)."""
         raise Unsupported("no such op")
 
     def head_linear(self, weight: Tensor) -> Linear:
@@ -216,7 +228,10 @@ class Backend:
     def experts(self, weights: ExpertWeights) -> Experts:
         raise Unsupported("no such op")
 
-    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> Vocabulary:
+    def vocabulary(
+        self, table: Weight, logit_scale: float = 1.0, soft_cap: float | None = None
+    ) -> Vocabulary:
+        """With a `soft_cap`, a scaled logit x becomes soft_cap * tanh(x / soft_cap)."""
         raise Unsupported("no such op")
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> Attention:

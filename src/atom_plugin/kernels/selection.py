@@ -29,12 +29,12 @@ _PERMISSIONS = (
 def backend() -> Backend:
     settings = Settings.from_env()
     if device := _device():
-        from atom_plugin.kernels.checked import CheckedBackend
+        from atom_plugin.kernels.verify.checked import CheckedBackend
 
         backends = gpu_backends(device, settings.backend)
         return CheckedBackend(backends, device, forced=settings.backend is not None)
     if settings.backend == "reference":
-        from atom_plugin.kernels.reference import ReferenceBackend
+        from atom_plugin.kernels.reference.backend import ReferenceBackend
 
         return ReferenceBackend()
     from atom_plugin.kernels.cpu.backend import CpuBackend

@@ -1,1 +1,1 @@
-"""Pieces of a model, composed from kernel calls. They do no arithmetic of their own."""
+"""Pieces of a model. They are composed from a back end's ops, and know no host."""

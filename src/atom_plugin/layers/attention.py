@@ -1,92 +1,76 @@
-"""Grouped-query self-attention with rotary positions."""
+"""Grouped-query attention (GQA) with rotary position embeddings (RoPE)."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+import functools
 
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, KVCache
-from atom_plugin.kernels.interface import Attention, CacheWriter, Plan
+from atom_plugin.contract import AttentionSpec
+from atom_plugin.kernels.interface import Plan
 from atom_plugin.layers.builder import Builder
-from atom_plugin.weights.sharding import head_shares
-
-Kernel = TypeVar("Kernel", bound=CacheWriter)
-
-
-class CachingLayer(Generic[Kernel]):
-    """What a host sees of a layer that needs KV memory."""
-
-    spec: AttentionSpec
-    kernel: Kernel
-    binding: tuple[KVCache, Plan] | None = None
-    helpers: Sequence["CachingLayer"] = ()  # parts of it with a cache of their own
-
-    @property
-    def bound(self) -> tuple[KVCache, Plan]:
-        if self.binding is None:
-            raise RuntimeError("the model was run before its KV cache was bound")
-        return self.binding
+from atom_plugin.layers.qk_norm import QkNorm
+from atom_plugin.layers.state import PagedKV
+from atom_plugin.weights.sharding import head_features
 
 
-class SelfAttention(CachingLayer[Attention]):
-    """It is given the whole model's `spec`, and keeps this rank's."""
+class GroupedQueryAttention:
+    """It is given the whole model's `spec`, and runs this rank's heads."""
 
     def __init__(
         self,
         build: Builder,
         name: str,
-        hidden: int,
+        hidden_size: int,
         spec: AttentionSpec,
-        rotary: Tensor,
+        cos_sin: Tensor,
         *,
         qkv_bias: bool = False,
-        out_bias: bool = False,
-        out_scale: float = 1.0,
-        head_norm_eps: float | None = None,  # given, each head of q and k is normalised
+        o_bias: bool = False,
+        o_scale: float = 1.0,
+        qk_norm: QkNorm | None = None,
+        query_scales: Tensor | None = None,  # fp32 [positions, 1], applied after RoPE
         sinks: bool = False,
     ) -> None:
-        heads, kv_heads = head_shares(spec.heads, spec.kv_heads, build.ranks.rank, build.ranks.size)
-        wholes = [count * spec.head_dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        owned = [
-            slice(part.start * spec.head_dim, part.stop * spec.head_dim)
-            for part in (heads, kv_heads, kv_heads)
-        ]
-        self._widths = [part.stop - part.start for part in owned]
-        self.spec = dataclasses.replace(
-            spec, heads=heads.stop - heads.start, kv_heads=kv_heads.stop - kv_heads.start
+        own_q, own_kv = head_features(spec, build.tp_group)
+        q_size, kv_size = own_q.stop - own_q.start, own_kv.stop - own_kv.start
+        own_spec = dataclasses.replace(
+            spec, heads=q_size // spec.head_dim, kv_heads=kv_size // spec.head_dim
         )
         own_sinks = None
         if sinks:
-            view = build.checkpoint.view(f"{name}.sinks", spec.heads)
-            own_sinks = build.checkpoint.load(view[heads], torch.float32)
-        self.kernel = build.backend.attention(self.spec, own_sinks)
-        self._rotary = rotary
-        parts = (
-            build.projection(f"{name}.{part}_proj", whole, hidden, qkv_bias, rows)
-            for part, whole, rows in zip("qkv", wholes, owned, strict=True)
+            by_rank = build.checkpoint.view(f"{name}.sinks", spec.heads).split(own_spec.heads)
+            own_sinks = build.checkpoint.load(by_rank[build.tp_group.rank], torch.float32)
+        self._kv = PagedKV(own_spec, build.backend.attention(own_spec, own_sinks))
+        self.state = {name: self._kv}
+
+        all_q, all_kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self._qkv_proj = build.merged_linear(
+            build.column_parallel(f"{name}.q_proj", all_q, hidden_size, qkv_bias, own_q),
+            build.column_parallel(f"{name}.k_proj", all_kv, hidden_size, qkv_bias, own_kv),
+            build.column_parallel(f"{name}.v_proj", all_kv, hidden_size, qkv_bias, own_kv),
         )
-        self._project_in = build.side_by_side(*parts)
-        self._head_norms = [
-            build.norm(f"{name}.{part}_norm", spec.head_dim, head_norm_eps)
-            for part in "qk"
-            if head_norm_eps is not None
-        ]
-        self._project_out = build.backend.linear(
-            build.partial_projection(
-                f"{name}.o_proj", hidden, wholes[0], out_bias, owned[0], out_scale
-            )
+        self._o_proj = build.all_reduced(
+            build.row_parallel(f"{name}.o_proj", hidden_size, all_q, o_bias, own_q, o_scale)
         )
-        self._qkv = build.buffer("qkv", sum(self._widths))
-        self._attended = build.buffer("attended", self._widths[0])
+        self._cos_sin, self._qk_norm, self._query_scales = cos_sin, qk_norm, query_scales
+        self._backend, self._sizes = build.backend, [q_size, kv_size, kv_size]
+        self._qkv = build.buffer("qkv", sum(self._sizes))
+        self._attended = build.buffer("attended", q_size)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
         qkv, attended = self._qkv[: len(x)], self._attended[: len(x)]
-        q, k, v = qkv.split(self._widths, dim=1)
-        self._project_in(qkv, x)
-        for norm, heads in zip(self._head_norms, (q, k), strict=False):
-            norm(heads, heads)
-        self.kernel.rotate_and_cache(q, k, v, self._rotary, *self.bound)
-        self.kernel.run(attended, q, *self.bound)
-        self._project_out(out, attended)
+        q, k, v = qkv.split(self._sizes, dim=1)
+        cache, plan = self._kv.binding
+        self._qkv_proj(qkv, x)
+        if self._qk_norm:
+            self._qk_norm(q, k)
+        self._kv.kernel.rotate_and_cache(q, k, v, self._cos_sin, cache, plan)
+        if self._query_scales is not None:
+            self._backend.between_ops(functools.partial(_scale, q, self._query_scales, plan))
+        self._kv.kernel.run(attended, q, cache, plan)
+        self._o_proj(out, attended)
+
+
+def _scale(q: Tensor, scales: Tensor, plan: Plan) -> None:
+    q.mul_(scales[plan.positions[: len(q)]])

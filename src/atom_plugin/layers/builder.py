@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Limits, Ranks
+from atom_plugin.contract import AttentionSpec, Limits, TensorParallelGroup
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.interface import Backend, Linear, Norm, Projection
 from atom_plugin.quantised import Weight, alike, combine
@@ -25,36 +25,35 @@ class Builder:
         matrices: Matrices,
         backend: Backend,
         limits: Limits,
-        ranks: Ranks,
+        tp_group: TensorParallelGroup,
         fp8_cache: bool,
     ) -> None:
         self.checkpoint, self.matrices = checkpoint, matrices
         self.backend = backend
         self.limits = limits
-        self.ranks = ranks
+        self.tp_group = tp_group
+        self.first_layer = 0  # of the part of the model that is being built
         self.dtype, self.fp8_cache = checkpoint.dtype, fp8_cache
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._buffers: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def buffer(self, role: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """[max tokens, width]. Layers run one after another, so a role needs only one buffer."""
-        if (role, width) not in self._buffers:
-            self._buffers[role, width] = torch.empty(
-                self.limits.tokens, width, dtype=dtype or self.dtype, device=self.backend.device
-            )
-        return self._buffers[role, width]
+        key = role, width, dtype or self.dtype
+        if key not in self._buffers:
+            shape = self.limits.tokens, width
+            self._buffers[key] = torch.empty(shape, dtype=key[2], device=self.backend.device)
+        return self._buffers[key]
 
     def share(self, total: int) -> slice:
-        return sharding.share(total, self.ranks.rank, self.ranks.size, self.matrices.unit)
+        return sharding.share(total, self.tp_group.rank, self.tp_group.size, self.matrices.unit)
 
-    def spec(self, name: str, *sizes: Any, **options: Any) -> AttentionSpec:
-        """From heads, KV heads, their size and the scale, with the cache that the host has."""
-        scales = self.matrices.cache_scales(name, self.fp8_cache)
-        if options.get("latent") is not None:
-            scales = scales[0], scales[0]
-        options |= {"dtype": self.dtype, "fp8": self.fp8_cache, "cache_scales": scales}
-        return AttentionSpec(*sizes, **options)
+    def attention_spec(self, name: str, **fields: Any) -> AttentionSpec:
+        """`fields` are `AttentionSpec`'s, less those that describe the host's cache."""
+        key_scale, value_scale = self.matrices.cache_scales(name, self.fp8_cache)
+        scales = key_scale, value_scale if fields.get("latent") is None else key_scale
+        return AttentionSpec(**fields, dtype=self.dtype, fp8=self.fp8_cache, cache_scales=scales)
 
-    def projection(
+    def column_parallel(
         self,
         name: str,
         outputs: int,
@@ -69,24 +68,26 @@ class Builder:
         view, load = self.checkpoint.view, self.checkpoint.load
         return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
 
-    def scorer(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
-        """A small projection that a choice hangs on, which we therefore never quantise."""
-        return self.projection(name, outputs, inputs, bias, as_stored=True)
-
-    def partial_projection(
-        self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
+    def router_weights(
+        self, name: str, outputs: int, inputs: int, bias: bool = False
     ) -> Projection:
-        """A projection of the inputs in `part`, whose outputs `sum_over_ranks` completes."""
+        """A small projection that a choice hangs on, which we therefore never quantise."""
+        return self.column_parallel(name, outputs, inputs, bias, as_stored=True)
+
+    def row_parallel(
+        self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
+    ) -> Linear:
+        """Projects the inputs in `part`, which gives this rank's partial sum: see `all_reduced`."""
         weight = columns(name, self.matrices.view(f"{name}.weight", outputs, inputs), part)
         once = self.bias_once(f"{name}.bias", outputs) if bias else None
-        return Projection(self.matrices.load(weight), once, scale)
+        return self.backend.linear(Projection(self.matrices.load(weight), once, scale))
 
     def bias_once(self, name: str, *shape: int) -> Tensor | None:
         """A bias that is added before the ranks are summed, and so by one of them."""
         view = self.checkpoint.view(name, *shape)
-        return self.checkpoint.load(view) if self.ranks.rank == 0 else None
+        return self.checkpoint.load(view) if self.tp_group.rank == 0 else None
 
-    def side_by_side(self, *parts: Projection) -> Linear:
+    def merged_linear(self, *parts: Projection) -> Linear:
         """Several projections of one input: one op, unless they are in different formats."""
         weights, biases = [p.weight for p in parts], [p.bias for p in parts if p.bias is not None]
         if alike(*weights) and len(biases) in (0, len(parts)):
@@ -100,12 +101,20 @@ class Builder:
 
         return one_by_one
 
-    def sum_over_ranks(self, x: Tensor) -> None:
-        if self.ranks.size > 1:
-            self.backend.between_ops(functools.partial(self.ranks.all_reduce, x))
+    def all_reduce(self, x: Tensor) -> None:
+        if self.tp_group.size > 1:
+            self.backend.between_ops(functools.partial(self.tp_group.all_reduce, x))
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return self.backend.norm(self.checkpoint.take(f"{name}.weight", width), eps)
+    def all_reduced(self, partial: Linear) -> Linear:
+        def linear(out: Tensor, x: Tensor) -> None:
+            partial(out, x)
+            self.all_reduce(out)
+
+        return linear
+
+    def norm(self, name: str, width: int, eps: float, weight_offset: float = 0.0) -> Norm:
+        weight = self.checkpoint.take(f"{name}.weight", width)
+        return self.backend.norm(weight, eps, weight_offset=weight_offset)
 
 
 def require_alike(what: str, weights: Sequence[Weight]) -> None:

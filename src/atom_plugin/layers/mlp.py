@@ -1,27 +1,36 @@
-"""The gated feed-forward block."""
+"""The gated feed-forward layer: SwiGLU, or GeGLU."""
 
 from torch import Tensor
 
+from atom_plugin.kernels.interface import SILU, Gating
 from atom_plugin.layers.builder import Builder, require_alike
 
 
 class GatedMLP:
     def __init__(
-        self, build: Builder, name: str, hidden: int, inner: int, bias: bool = False
+        self,
+        build: Builder,
+        name: str,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        bias: bool = False,
+        gating: Gating = SILU,
+        down_scale: float = 1.0,
+        all_reduce: bool = True,  # or the caller adds more to this rank's partial sum first
     ) -> None:
-        owned = build.share(inner)
-        gate, up = (
-            build.projection(f"{name}.{part}_proj", inner, hidden, bias, owned)
-            for part in ("gate", "up")
-        )
+        own = build.share(intermediate_size)
+        gate = build.column_parallel(f"{name}.gate_proj", intermediate_size, hidden_size, bias, own)
+        up = build.column_parallel(f"{name}.up_proj", intermediate_size, hidden_size, bias, own)
         require_alike(f"{name}.gate_proj and up_proj", [gate.weight, up.weight])
-        self._gate_up = build.backend.gated_linear(gate, up)
-        self._down = build.backend.linear(
-            build.partial_projection(f"{name}.down_proj", hidden, inner, bias, owned)
+        self._gate_up_proj = build.backend.gated_linear(gate, up, gating)
+        down = build.row_parallel(
+            f"{name}.down_proj", hidden_size, intermediate_size, bias, own, down_scale
         )
-        self._inner = build.buffer("mlp", owned.stop - owned.start)
+        self._down_proj = build.all_reduced(down) if all_reduce else down
+        self._intermediate = build.buffer("mlp", own.stop - own.start)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
-        inner = self._inner[: len(x)]
-        self._gate_up(inner, x)
-        self._down(out, inner)
+        intermediate = self._intermediate[: len(x)]
+        self._gate_up_proj(intermediate, x)
+        self._down_proj(out, intermediate)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin.errors import ConfigError
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
+from atom_plugin.kernels.interface import ExpertChoice, ExpertWeights, Projection, Routing
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.mlp import GatedMLP
 
@@ -16,25 +16,28 @@ class MixtureOfExperts:
         router: Projection,
         routing: Routing,
         experts: ExpertWeights,
-        shared: GatedMLP | None = None,  # one that cannot be among the experts
+        shared: (
+            GatedMLP | None
+        ) = None,  # one that cannot be among the experts, and does not all-reduce
     ) -> None:
         count, hidden = router.weight.shape
-        if misfit := routing.misfit(count):
-            raise ConfigError(f"config.json: {misfit}")
-        self._shared, self._add = shared, build.backend.add
+        if why_invalid := routing.why_invalid(count):
+            raise ConfigError(f"config.json: {why_invalid}")
+        self._shared, self._add, self._all_reduce = shared, build.backend.add, build.all_reduce
         self._shared_out = build.buffer("shared expert", hidden if shared else 0)
         self._route = build.backend.router(router, routing)
         self._experts = build.backend.experts(experts)
-        self._choice = Choice(
+        self._choice = ExpertChoice(
             build.buffer("expert scores", count, torch.float32),
             build.buffer("expert ids", routing.slots, torch.int32),
             build.buffer("expert weights", routing.slots, torch.float32),
         )
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
-        choice = Choice(*(buffer[: len(x)] for buffer in self._choice))
+        choice = ExpertChoice(*(buffer[: len(x)] for buffer in self._choice))
         self._route(choice, x)
         self._experts(out, x, choice)
         if self._shared:
             self._shared(self._shared_out[: len(x)], x)
             self._add(out, self._shared_out[: len(x)])
+        self._all_reduce(out)

@@ -1,47 +1,74 @@
-"""The embedding, which every rank holds whole, and the head, which the ranks divide."""
+"""The embedding, which every rank holds whole, and the LM head, which the ranks divide."""
 
 import torch
 from torch import Tensor
 
+from atom_plugin.kernels.interface import Vocabulary
 from atom_plugin.layers.builder import Builder
 from atom_plugin.log import logger
-from atom_plugin.quantised import combine
+from atom_plugin.quantised import Weight, combine
 
-_NAMES = ("model.embed_tokens.weight", "lm_head.weight")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class EmbeddingAndHead:
+    """A stage of a pipeline loads only the end that it has, or neither."""
+
     def __init__(
-        self, build: Builder, size: int, hidden: int, tied: bool, logit_scale: float
+        self,
+        build: Builder,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        tied: bool,
+        has_embedding: bool,
+        has_head: bool,
+        logit_scale: float,
+        soft_cap: float | None,
     ) -> None:
-        self._size, self._ranks = size, build.ranks
-        self._rows = -(-size // build.ranks.size)
-        matrices, vocabulary = build.matrices, build.backend.vocabulary
-        # A tied table is stored under either name, or under both.
-        stored = [name for name in _NAMES if name in matrices or not tied] or _NAMES[:1]
-        table, *_ = views = [matrices.view(name, size, hidden) for name in stored]
-        if tied and len(views) > 1 and isinstance(table, Tensor) and isinstance(views[1], Tensor):
-            if table.is_meta or torch.equal(table, views[1]):
-                del views[1]
-            elif build.ranks.rank == 0:
-                logger.warning(
-                    "atom: config.json sets tie_word_embeddings, but the stored lm_head.weight"
-                    " differs from the embedding. We use it, as transformers does"
-                )
-        # An embedding of its own is read a row at a time, so quantising it would gain no speed.
-        table = matrices.load(table, as_stored=len(views) > 1)
-        self._head = embedding = vocabulary(table, logit_scale)
-        self.embed = embedding.embed
-        if len(views) > 1 or build.ranks.size > 1:
-            first = build.ranks.rank * self._rows
-            owned = views[-1][first : first + self._rows]
-            if len(owned) < self._rows:  # a gather needs equal parts
-                owned = combine([owned, views[-1][: self._rows - len(owned)]], torch.cat)
-            self._head = vocabulary(matrices.load(owned), logit_scale)
+        self._vocab_size, self._tp_group = vocab_size, build.tp_group
+        self._rows = -(-vocab_size // build.tp_group.size)
+        table, head = _views(build, vocab_size, hidden_size, tied)
+
+        def pack(view: Weight, as_stored: bool = False) -> Vocabulary:
+            loaded = build.matrices.load(view, as_stored)
+            return build.backend.vocabulary(loaded, logit_scale, soft_cap)
+
+        if has_embedding:
+            # An embedding of its own is read a row at a time, so quantising it would gain no speed.
+            self._embedding = pack(table, as_stored=table is not head)
+        if has_head and has_embedding and table is head and build.tp_group.size == 1:
+            self._head = self._embedding
+        elif has_head:
+            first = build.tp_group.rank * self._rows
+            own = head[first : first + self._rows]
+            if len(own) < self._rows:  # a gather needs equal parts
+                own = combine([own, head[: self._rows - len(own)]], torch.cat)
+            self._head = pack(own)
+
+    def embed(self, out: Tensor, token_ids: Tensor) -> None:
+        self._embedding.embed(out, token_ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
         out = hidden.new_empty((hidden.shape[0], self._rows), dtype=torch.float32)
         self._head.logits(out, hidden)
-        if self._ranks.size == 1:
+        if self._tp_group.size == 1:
             return out
-        return self._ranks.all_gather(out)[:, : self._size].contiguous()
+        return self._tp_group.all_gather(out)[:, : self._vocab_size].contiguous()
+
+
+def _views(build: Builder, vocab_size: int, hidden_size: int, tied: bool) -> tuple[Weight, Weight]:
+    """The embedding and the head. A tied table is stored under either name, or under both."""
+    matrices = build.matrices
+    stored = [name for name in (EMBEDDING, HEAD) if name in matrices or not tied] or [EMBEDDING]
+    views = [matrices.view(name, vocab_size, hidden_size) for name in stored]
+    table, head = views[0], views[-1]
+    if tied and table is not head and isinstance(table, Tensor) and isinstance(head, Tensor):
+        if table.is_meta or torch.equal(table, head):
+            return table, table
+        if build.tp_group.rank == 0:
+            logger.warning(
+                "atom: config.json sets tie_word_embeddings, but the stored lm_head.weight"
+                " differs from the embedding. We use it, as transformers does"
+            )
+    return table, head

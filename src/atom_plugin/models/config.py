@@ -9,10 +9,31 @@ from atom_plugin.models.config_values import check_values
 
 # These describe training, tokens or the file itself, or repeat what other keys say.
 _INERT = (
-    *("_*", "architectures", "auto_map", "model_type", "transformers_version", "*dtype"),
-    *("*_token_id", "output_*", "return_dict", "use_cache", "id2label", "label2id", "problem_type"),
-    *("*dropout", "initializer_range", "pretraining_tp", "ep_size", "*aux*", "router_jitter_noise"),
-    *("chunk_size_feed_forward", "is_encoder_decoder", "qk_head_dim", "initial_context_length"),
+    "_*",
+    "architectures",
+    "auto_map",
+    "model_type",
+    "transformers_version",
+    "*dtype",
+    "*_token_id",
+    "output_*",
+    "return_dict",
+    "use_cache",
+    "id2label",
+    "label2id",
+    "problem_type",
+    "*dropout",
+    "*_pdrop",
+    "cache_implementation",
+    "initializer_range",
+    "pretraining_tp",
+    "ep_size",
+    "*aux*",
+    "router_jitter_noise",
+    "chunk_size_feed_forward",
+    "is_encoder_decoder",
+    "qk_head_dim",
+    "initial_context_length",
 )
 
 
@@ -50,12 +71,12 @@ class Config:
             raise ConfigError(f"config.json: {name}[{layer}]={kind!r} is not supported")
         return kind
 
-    def window(self, layer: int, slides: bool) -> int | None:
+    def sliding_window(self, layer: int, slides: bool) -> int | None:
         """A layer's sliding window. `slides` is the family's rule, for a config that lists none."""
         if kind := self.of_layer("layer_types", layer, ("full_attention", "sliding_attention")):
             slides = kind == "sliding_attention"
-        window = self.get("sliding_window")
-        return window if slides else None
+        sliding_window = self.get("sliding_window")
+        return sliding_window if slides else None
 
     def require(self, **implemented: Any) -> None:
         """Refuse a field that is set to anything but the one value that we implement."""
@@ -75,9 +96,10 @@ class Config:
         names = sorted(self._fields.keys() - self._read)
         return [name for name in names if not any(fnmatch.fnmatch(name, p) for p in _INERT)]
 
-    def rope(self) -> dict[str, Any]:
+    def rope(self, layer_type: str | None = None) -> dict[str, Any]:
         scaling, parameters = self.get("rope_scaling"), self.get("rope_parameters")
-        given = _without_nulls(scaling or parameters or {})
+        given = scaling or parameters or {}
+        given = _without_nulls(Config(given)[layer_type] if layer_type else given)
         self.accept("rope_theta")
         longest = self["max_position_embeddings"]
         trained = given.get("original_max_position_embeddings", longest)

@@ -1,10 +1,12 @@
 """Reads a model's config.json through transformers, as the hosts do."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from atom_plugin.errors import AtomError, ConfigError
+from atom_plugin.models.registry import TEXT_PARTS
 
 
 def read_raw(model: str, revision: str | None = None) -> dict[str, Any]:
@@ -26,7 +28,28 @@ def read_fields(model: str) -> dict[str, Any]:
     with _blaming(model):
         if raw.get("model_type") == "kimi_k2":  # which transformers knows only by that name
             return DeepseekV3Config.from_dict(raw).to_dict()
-        return AutoConfig.from_pretrained(model, trust_remote_code=False).to_dict()
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        return (text_part(config) or config).to_dict()
+
+
+def text_architecture(raw: Mapping[str, Any]) -> str | None:
+    """Of the text model inside a multimodal one, if it is ours."""
+    match raw:
+        case {"architectures": [str() as outer, *_], "text_config": {"model_type": str() as inner}}:
+            return TEXT_PARTS.get(outer, {}).get(inner)
+    return None
+
+
+def text_part(config: Any) -> Any:
+    """The transformers config of the text model inside a multimodal one, if it is ours."""
+    if not (architecture := text_architecture(config.to_dict())):
+        return None
+    text = copy.deepcopy(config.text_config)
+    text.architectures, text.name_or_path = [architecture], config.name_or_path
+    for name in ("quantization_config", "dtype", "tie_word_embeddings", "eos_token_id"):
+        if (value := getattr(config, name, None)) is not None:  # These describe the whole.
+            setattr(text, name, value)
+    return text
 
 
 def architecture_of(raw: dict[str, Any]) -> str:

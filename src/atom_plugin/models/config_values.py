@@ -15,6 +15,13 @@ def _is_positive(value: Any) -> bool:
     return _is_number(value) and value > 0
 
 
+_OBJECTS = (
+    "rope_scaling",
+    "rope_parameters",
+    "full_attention",
+    "sliding_attention",
+    "llama_4_scaling",
+)
 # What is expected, its test, and the keys.
 _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     (
@@ -23,14 +30,14 @@ _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         """vocab_size hidden_size moe_intermediate_size num_hidden_layers
         num_attention_heads num_key_value_heads head_dim max_position_embeddings kv_lora_rank
         qk_rope_head_dim v_head_dim index_topk index_n_heads index_head_dim num_experts_per_tok
-        experts_per_token decoder_sparse_step n_group topk_group""",
+        experts_per_token decoder_sparse_step n_group topk_group rotary_dim""",
     ),
     (
         "a whole number, zero or more",
         lambda value: type(value) is int and value >= 0,
         """num_experts num_local_experts n_routed_experts n_shared_experts first_k_dense_replace
         max_window_layers num_nextn_predict_layers num_mtp_layers q_lora_rank qk_nope_head_dim
-        index_topk_freq index_skip_topk_offset intermediate_size""",
+        num_mtp_modules index_topk_freq index_skip_topk_offset intermediate_size""",
     ),
     ("a whole number", lambda value: type(value) is int, "sliding_window"),
     ("a number above 1", lambda value: _is_number(value) and value > 1, "rope_theta"),
@@ -40,12 +47,13 @@ _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         """factor attention_factor low_freq_factor high_freq_factor beta_fast beta_slow
         original_max_position_embeddings partial_rotary_factor routed_scaling_factor
         embedding_multiplier residual_multiplier attention_multiplier logits_scaling
-        swiglu_limit swiglu_alpha""",
+        swiglu_limit swiglu_alpha query_pre_attn_scalar attn_logit_softcapping
+        final_logit_softcapping""",
     ),
     (
         "a number, zero or more",
         lambda value: _is_number(value) and value >= 0,
-        "rms_norm_eps mscale mscale_all_dim",
+        "rms_norm_eps mscale mscale_all_dim llama_4_scaling_beta beta",
     ),
     (
         "a list of positive numbers",
@@ -63,7 +71,7 @@ _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         """tie_word_embeddings attention_bias qkv_bias mlp_bias norm_topk_prob use_qk_norm
         use_sliding_window rope_interleave indexer_rope_interleave use_index_cache truncate""",
     ),
-    ("an object", lambda value: isinstance(value, Mapping), "rope_scaling rope_parameters"),
+    ("an object", lambda value: isinstance(value, Mapping), " ".join(_OBJECTS)),
 )
 
 
@@ -72,6 +80,6 @@ def check_values(fields: Mapping[str, Any]) -> None:
         for name in names.split():
             if (value := fields.get(name)) is not None and not fits(value):
                 raise ConfigError(f"config.json: {name}={value!r} is not {expected}")
-    for name in ("rope_scaling", "rope_parameters"):
+    for name in _OBJECTS:
         if fields.get(name):
             check_values(fields[name])

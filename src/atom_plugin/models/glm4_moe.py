@@ -1,15 +1,16 @@
 """GLM-4.5 and its kin."""
 
-from atom_plugin.layers.attention import SelfAttention
+from atom_plugin.layers.block import Attention
 from atom_plugin.models.grouped_moe import GroupedMoe
 
 
 class Glm4Moe(GroupedMoe):
-    rotates_part_of_a_head = True
+    has_partial_rope = True
 
-    def attention(self, name: str, layer: int) -> SelfAttention:
-        return self.grouped_attention(
+    def attention(self, name: str, layer: int) -> Attention:
+        return self.gqa(
             name,
+            self.attention_spec(name),
             qkv_bias=self.config.get("attention_bias", False),
-            head_norm_eps=self.eps if self.config.get("use_qk_norm") else None,
+            qk_norm=self.per_head_qk_norm(name) if self.config.get("use_qk_norm") else None,
         )

@@ -1,28 +1,19 @@
-"""The architectures that we have, and how one is loaded. Importing this does not import torch."""
-
-import pkgutil
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-from atom_plugin import machine
-from atom_plugin.log import logger
-
-if TYPE_CHECKING:
-    import torch
-
-    from atom_plugin.contract import Limits, Ranks
-    from atom_plugin.kernels.interface import Backend
-    from atom_plugin.models.decoder import Decoder
-    from atom_plugin.weights.index import Stored
+"""The architectures that we have, and the family of each. Importing this imports nothing."""
 
 ARCHITECTURES = {
     "LlamaForCausalLM": "llama:Llama",
     "MistralForCausalLM": "mistral:Mistral",
+    "Ministral3ForCausalLM": "ministral3:Ministral3",
     "Qwen2ForCausalLM": "qwen2:Qwen2",
     "Qwen3ForCausalLM": "qwen3:Qwen3",
+    "GraniteForCausalLM": "granite:Granite",
+    "Gemma2ForCausalLM": "gemma2:Gemma2",
+    "Gemma3ForCausalLM": "gemma3:Gemma3",
+    "Phi3ForCausalLM": "phi3:Phi3",
     "MixtralForCausalLM": "mixtral:Mixtral",
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
     "GraniteMoeForCausalLM": "granite_moe:GraniteMoe",
+    "MiniMaxM2ForCausalLM": "minimax_m2:MiniMaxM2",
     "Glm4MoeForCausalLM": "glm4_moe:Glm4Moe",
     "GptOssForCausalLM": "gpt_oss:GptOss",
     "DeepseekV2ForCausalLM": "deepseek_v2:DeepseekV2",
@@ -31,33 +22,14 @@ ARCHITECTURES = {
     "GlmMoeDsaForCausalLM": "glm_moe_dsa:GlmMoeDsa",
 }
 
-
-def load_model(
-    architecture: str,
-    fields: Mapping[str, Any],
-    index: Mapping[str, "Stored"],
-    dtype: "torch.dtype",
-    backend: "Backend",
-    limits: "Limits",
-    ranks: "Ranks",
-    fp8_cache: bool = False,
-) -> "Decoder":
-    """Build this rank's part of the model that config.json's `fields` describe."""
-    from atom_plugin.kernels.interface import refusing_unsupported
-    from atom_plugin.layers.builder import Builder
-    from atom_plugin.models.config import Config
-    from atom_plugin.weights.checkpoint import Checkpoint
-    from atom_plugin.weights.formats import read_format
-    from atom_plugin.weights.matrices import Matrices
-
-    config = Config(fields)
-    checkpoint = Checkpoint(index, dtype, backend.device)
-    matrices = Matrices(checkpoint, read_format(config.get("quantization_config")))
-    family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[architecture]}")
-    with refusing_unsupported():
-        model = family(config, Builder(checkpoint, matrices, backend, limits, ranks, fp8_cache))
-    checkpoint.finish()
-    if ranks.rank == 0 and (unread := config.unread()):
-        logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
-    machine.release_freed_memory()
-    return model
+# Multimodal architectures whose text model is one of those, unchanged: by its model_type.
+TEXT_PARTS = {
+    "Gemma3ForConditionalGeneration": {"gemma3_text": "Gemma3ForCausalLM"},
+    "Mistral3ForConditionalGeneration": {
+        "mistral": "MistralForCausalLM",
+        "ministral3": "Ministral3ForCausalLM",
+    },
+    "KimiK25ForConditionalGeneration": dict.fromkeys(
+        ["kimi_k2", "deepseek_v3"], "DeepseekV3ForCausalLM"
+    ),
+}

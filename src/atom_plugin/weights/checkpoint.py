@@ -12,6 +12,8 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 _SIZED_ALIKE = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
 # Older exports store these, but they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# Of a multimodal checkpoint, only the text model is served.
+_VISION = ("vision_tower.", "multi_modal_projector.", "mm_projector.")
 
 
 class Checkpoint:
@@ -22,7 +24,12 @@ class Checkpoint:
     ) -> None:
         self.dtype = dtype
         self.device = device
-        self._unread = dict(index)
+        # By our name for each: its name in the file, and what is stored.
+        self._unread = {
+            _text_name(name): (name, stored)
+            for name, stored in index.items()
+            if not name.removeprefix("model.").startswith(_VISION)
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -30,7 +37,11 @@ class Checkpoint:
     def stored(self, name: str) -> Stored:
         if name not in self._unread:
             raise CheckpointError(f"the checkpoint is incomplete: it lacks the tensor {name}")
-        return self._unread[name]
+        return self._unread[name][1]
+
+    def stored_name(self, name: str) -> str:
+        """As the file and the quantization_config spell it."""
+        return self._unread[name][0] if name in self._unread else name
 
     def either(self, *spellings: str) -> str:
         return next((name for name in spellings if name in self), spellings[0])
@@ -38,7 +49,7 @@ class Checkpoint:
     def view(self, name: str, *shape: int, dtypes: Sequence[str] = FLOATS) -> Tensor:
         """The tensor as it lies in its file. Cut it first, and `load` reads only that part."""
         stored = self.stored(name)
-        del self._unread[name]
+        name, _ = self._unread.pop(name)
         if stored.dtype not in dtypes:
             expected = "a float" if dtypes == FLOATS else " or ".join(dtypes)
             raise CheckpointError(
@@ -66,8 +77,8 @@ class Checkpoint:
         for name in names:
             self._unread.pop(name, None)
 
-    def skip(self, prefix: str) -> None:
-        self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefix)}
+    def skip(self, *prefixes: str) -> None:
+        self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefixes)}
 
     def finish(self) -> None:
         """A tensor that nothing asked for means that this is not the model we built."""
@@ -76,3 +87,8 @@ class Checkpoint:
             raise CheckpointError(
                 f"the checkpoint has tensors that its config does not explain: {shown}"
             )
+
+
+def _text_name(name: str) -> str:
+    """A multimodal checkpoint nests its text model in one of two ways."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atom_plugin.errors import AtomError, ConfigError
-from atom_plugin.quantised import Element, Rounding
+from atom_plugin.quantised import Element, InputQuant
 
 INT8_AT_LOAD = "atom_int8"
 GROUP_UNIT = 32  # every kernel takes inputs in chunks of this
@@ -28,7 +28,7 @@ class Scheme:
     # The outputs that may share a scale, None being all. The scale's shape says which it is.
     rows: tuple[int | None, ...]
     group: int | None  # and the inputs
-    rounding: Rounding | None = None
+    input_quant: InputQuant | None = None
     static: bool = False  # the checkpoint holds the rounding's scale
 
 
@@ -46,7 +46,7 @@ class Format:
     def unit(self) -> int:
         """Inputs can be cut at its multiples without splitting any group."""
         schemes = [scheme for _, scheme in self.rules if scheme]
-        sizes = [each.group for each in (*schemes, *(s.rounding for s in schemes)) if each]
+        sizes = [each.group for each in (*schemes, *(s.input_quant for s in schemes)) if each]
         return math.lcm(*filter(None, sizes))
 
 
@@ -69,14 +69,16 @@ _MXFP4 = Scheme(Element.FP4, (1,), 32)
 
 
 def _fp8(fields: Fields) -> Rules:
-    _require("fp8", fields, fmt="e4m3", activation_scheme=("dynamic", "static"))
+    _require("fp8", fields, fmt=("e4m3", "float8_e4m3fn"), activation_scheme=("dynamic", "static"))
     _require("fp8", fields, scale_fmt=("float", "ue8m0"), store_dtype="fp8")
     rows, group = _block("fp8", fields.get("weight_block_size"))
     static = fields.get("activation_scheme") == "static"
-    rounding = Rounding(Element.FP8, None if static else group, fields.get("scale_fmt") == "ue8m0")
+    input_quant = InputQuant(
+        Element.FP8, None if static else group, fields.get("scale_fmt") == "ue8m0"
+    )
     for names in ("ignored_layers", "modules_to_not_convert"):
         yield from _excluded(fields.get(names), _module_or_parent)
-    yield "", Scheme(Element.FP8, (rows,) if rows else (None, 1), group, rounding, static)
+    yield "", Scheme(Element.FP8, (rows,) if rows else (None, 1), group, input_quant, static)
 
 
 def _gpt_oss(fields: Fields) -> Rules:
@@ -112,17 +114,15 @@ def _compressed_scheme(name: str, stored: str | None, group: Fields) -> Scheme:
     _require(name, {"format": stored, **group}, format=layouts, output_activations=None)
     _require(name, weights, strategy=("tensor", "channel", "group", "block"))
     _require(name, weights, actorder=("weight", "static", False))
-    rows: int | None = None if weights["strategy"] == "tensor" else 1
-    size = _group(name, weights["group_size"]) if weights["strategy"] == "group" else None
-    if weights["strategy"] == "block":
-        rows, size = _block(name, weights["block_structure"])
+    rows, size = _tile(
+        name, weights["strategy"], weights.get("group_size"), weights.get("block_structure")
+    )
     if not inputs:
         return Scheme(stored_as, (rows,), size)
     dynamic = inputs.get("dynamic")
     _require(name, inputs, strategy=("tensor", "token", "group") if dynamic else "tensor")
-    grouped = inputs["strategy"] == "group"
-    rounding = Rounding(element(inputs), _group(name, inputs["group_size"]) if grouped else None)
-    return Scheme(stored_as, (rows,), size, rounding, not dynamic)
+    _, input_group = _tile(name, inputs["strategy"], inputs.get("group_size"))
+    return Scheme(stored_as, (rows,), size, InputQuant(element(inputs), input_group), not dynamic)
 
 
 def _quark(fields: Fields) -> Rules:
@@ -155,11 +155,9 @@ def _quark_scheme(layer: Fields) -> Scheme | None:
         return None
     stored_as = element(weights)
     _require("quark", weights, qscheme=("per_tensor", "per_channel", "per_group", "per_block"))
-    rows: int | None = None if weights["qscheme"] == "per_tensor" else 1
-    size = _group("quark", weights["group_size"]) if weights["qscheme"] == "per_group" else None
-    if weights["qscheme"] == "per_block":
-        rows, size = _block("quark", weights["block_size"])
-    elif weights["qscheme"] == "per_channel":
+    strategy = weights["qscheme"].removeprefix("per_")
+    rows, size = _tile("quark", strategy, weights.get("group_size"), weights.get("block_size"))
+    if strategy == "channel":
         _require("quark", weights, ch_axis=0)
     if not inputs:
         return Scheme(stored_as, (rows,), size)
@@ -168,9 +166,10 @@ def _quark_scheme(layer: Fields) -> Scheme | None:
     _require("quark", inputs, qscheme=dynamic_kinds if dynamic else "per_tensor")
     if rounded_to is Element.FP4:
         _require("quark FP4", inputs, scale_calculation_mode="even")
-    grouped = inputs["qscheme"] == "per_group"
-    rounding = Rounding(rounded_to, _group("quark", inputs["group_size"]) if grouped else None)
-    return Scheme(stored_as, (rows,), size, rounding, not dynamic)
+    _, input_group = _tile(
+        "quark", inputs["qscheme"].removeprefix("per_"), inputs.get("group_size")
+    )
+    return Scheme(stored_as, (rows,), size, InputQuant(rounded_to, input_group), not dynamic)
 
 
 _READERS: dict[str, Callable[[Fields], Rules]] = {
@@ -190,7 +189,17 @@ def _require(format_name: str, fields: Fields, **known: Any) -> None:
             raise ForeignFormat(f"{format_name} with {name}={value!r}")
 
 
-def _group(format_name: str, size: int) -> int:
+def _tile(
+    format_name: str, strategy: str, group_size: int | None, block: list[int] | None = None
+) -> tuple[int | None, int | None]:
+    """The rows and the columns that share a scale, None being all."""
+    if strategy == "block":
+        return _block(format_name, block or [])
+    columns = _group(format_name, group_size) if strategy == "group" else None
+    return None if strategy == "tensor" else 1, columns
+
+
+def _group(format_name: str, size: int | None) -> int:
     if type(size) is not int or size <= 0 or size % GROUP_UNIT:
         raise ForeignFormat(f"{format_name} in groups of {size!r}")
     return size

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ _KEY_SCALES = ("k_scale", "attn.k_scale", "k_proj.k_scale", "k_proj.output_scale
 _VALUE_SCALES = ("v_scale", "attn.v_scale", "v_proj.v_scale", "v_proj.output_scale")
 # For attention that is itself computed in FP8, or a cache of expanded keys. We have neither.
 _OTHER_SCALES = (
-    *("q_scale", "prob_scale", "prob_output_scale"),
+    "q_scale",
+    "prob_scale",
+    "prob_output_scale",
     *(f"{part}.output_scale" for part in ("q_proj", "q_a_proj", "q_b_proj")),
     *(f"{part}.output_scale" for part in ("kv_a_proj_with_mqa", "kv_b_proj")),
 )
@@ -28,6 +31,7 @@ class Matrices:
     def __init__(self, checkpoint: Checkpoint, format: Format) -> None:
         self._checkpoint, self._format = checkpoint, format
         self.unit = format.unit
+        self._unfused: dict[str, Weight] = {}
         self._elements: set[Element] = set()
 
     @property
@@ -41,12 +45,23 @@ class Matrices:
 
     def scheme(self, name: str) -> Scheme | None:
         """A matrix of floats is taken as it is, since exporters leave some out without saying."""
-        if self._checkpoint.stored(self._stored_as(name)).dtype in FLOATS:
+        stored_as = self._stored_as(name)
+        if self._checkpoint.stored(stored_as).dtype in FLOATS:
             return None
-        return self._format.scheme(name.removesuffix(".weight"))
+        module = self._checkpoint.stored_name(stored_as).removesuffix(stored_as[len(name) :])
+        return self._format.scheme(module.removesuffix(".weight"))
+
+    def unfuse(self, parent: str, fused: str, parts: Mapping[str, int], inputs: int) -> None:
+        """Lets `view` find the parts of a fused module, which have these numbers of outputs."""
+        whole, start = self.view(f"{parent}.{fused}.weight", sum(parts.values()), inputs), 0
+        for part, outputs in parts.items():
+            self._unfused[f"{parent}.{part}.weight"] = whole[start : start + outputs]
+            start += outputs
 
     def view(self, name: str, *shape: int) -> Weight:
-        """As `Checkpoint.view`. Cut its inputs with `columns`."""
+        """The matrix, still in its file. Cut it, its inputs with `columns`, and then `load` it."""
+        if name in self._unfused:
+            return self._unfused.pop(name)
         if (scheme := self.scheme(name)) is None:
             return self._checkpoint.view(self._stored_as(name), *shape)
         codes, scales = self._codes(name, scheme, shape), self._scales(name, scheme, shape)
@@ -57,7 +72,7 @@ class Matrices:
             static = self._scale(found, (*shape[:-2], 1, 1), divides=True).expand(*shape[:-1], 1)
         dtype = self._checkpoint.dtype
         return Quantised(
-            scheme.element, codes, scales, scheme.group, dtype, scheme.rounding, static
+            scheme.element, codes, scales, scheme.group, dtype, scheme.input_quant, static
         )
 
     def load(self, view: Weight, as_stored: bool = False) -> Weight:

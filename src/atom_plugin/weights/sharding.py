@@ -1,5 +1,6 @@
-"""Which part of a weight each rank holds. Importing this does not import torch."""
+"""Which part of a weight each rank holds."""
 
+from atom_plugin.contract import AttentionSpec, TensorParallelGroup
 from atom_plugin.errors import AtomError
 
 
@@ -16,6 +17,13 @@ def head_shares(heads: int, kv_heads: int, rank: int, size: int) -> tuple[slice,
     check_split(heads, kv_heads, size)
     first = kv_heads * rank // size
     return share(heads, rank, size), slice(first, first + max(kv_heads // size, 1))
+
+
+def head_features(spec: AttentionSpec, tp_group: TensorParallelGroup) -> tuple[slice, slice]:
+    """As `head_shares`, in features of the queries and of the keys or values."""
+    q, kv = head_shares(spec.heads, spec.kv_heads, tp_group.rank, tp_group.size)
+    size = spec.head_dim
+    return slice(q.start * size, q.stop * size), slice(kv.start * size, kv.stop * size)
 
 
 def possible_sizes(heads: int, kv_heads: int) -> list[int]:

@@ -9,13 +9,14 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch
+from atom_plugin.contract import AttentionSpec, Batch, KVCache
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.report import require_ours
 from atom_plugin.hosts.sglang import kv_pools, refusals
 from atom_plugin.hosts.sglang.model import AtomModel, step_limits
 from atom_plugin.kernels.interface import Plan
 from atom_plugin.kernels.selection import backend
+from atom_plugin.layers.state import PagedKV, layer_of
 
 
 class AtomAttentionBackend(AttentionBackend):
@@ -31,28 +32,25 @@ class AtomAttentionBackend(AttentionBackend):
         self._page_size = pool.page_size
         limits = step_limits(runner.model_config.context_len)
         self._counting = torch.arange(limits.sequences + 1, device=runner.device)
+        self._limits = limits
+        self._plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
+        self._layers: dict[int, tuple[Any, KVCache, Plan]] = {}  # of a model of SGLang's own
         if isinstance(runner.model, AtomModel):
-            ours = list(enumerate(runner.model.decoder.attention_layers))
-            specs = {i: each.spec for i, each in ours}
-            kernels: dict[int, Any] = {i: each.kernel for i, each in ours}
-        else:
-            layers = [m for m in runner.model.modules() if isinstance(m, RadixAttention)]
-            refusals.check_host_model(runner.model, layers)
-            specs = {m.layer_id: _spec(m, runner.dtype) for m in layers}
-            kernels = {i: backend().attention(spec) for i, spec in specs.items()}
-        new_plan = kernels[min(kernels)].new_plan
-        self._plan, self._window_plan = new_plan(limits), new_plan(limits) if windowed else None
+            runner.model.decoder.bind(lambda name, state: self._memory_of(layer_of(name), state))
+            return
+        layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+        refusals.check_host_model(runner.model, layers)
+        for layer in layers:
+            spec = _spec(layer, runner.dtype)
+            state = PagedKV(spec, backend().attention(spec))
+            self._layers[layer.layer_id] = state.kernel, *self._memory_of(layer.layer_id, state)
 
-        def plan_of(layer: int) -> Plan:
-            if self._window_plan and pool.layers_mapping[layer][1]:
-                return self._window_plan
-            return self._plan
-
-        self._layers = {
-            i: (kernels[i], kv_pools.views(pool, i, specs[i]), plan_of(i)) for i in specs
-        }
-        if isinstance(runner.model, AtomModel):
-            runner.model.decoder.bind([(cache, plan) for _, cache, plan in self._layers.values()])
+    def _memory_of(self, layer: int, state: PagedKV) -> tuple[KVCache, Plan]:
+        pool = self.token_to_kv_pool
+        slides = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer][1]
+        if slides not in self._plans:
+            self._plans[slides] = state.kernel.new_plan(self._limits)
+        return kv_pools.views(pool, layer, state.spec), self._plans[slides]
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         step = forward_batch
@@ -76,12 +74,12 @@ class AtomAttentionBackend(AttentionBackend):
         def in_pages(slots: Tensor) -> Tensor:
             return slots if self._page_size == 1 else slots // self._page_size
 
-        if self._window_plan:
-            translate = self.token_to_kv_pool.translate_loc_from_full_to_swa
-            table, slots = in_pages(translate(batch.block_table)), translate(batch.slots)
-            self._window_plan.update(dataclasses.replace(batch, block_table=table, slots=slots))
-        batch.block_table = in_pages(batch.block_table)
-        self._plan.update(batch)
+        for slides, plan in self._plans.items():
+            table, slots = batch.block_table, batch.slots
+            if slides:
+                translate = self.token_to_kv_pool.translate_loc_from_full_to_swa
+                table, slots = translate(table), translate(slots)
+            plan.update(dataclasses.replace(batch, block_table=in_pages(table), slots=slots))
 
     def forward(
         self,

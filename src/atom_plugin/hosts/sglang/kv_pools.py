@@ -9,8 +9,8 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, KVCache
 from atom_plugin.hosts.kv_memory import LazyZeros
+from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.hosts.sglang import seams
-from atom_plugin.hosts.sglang.model import AtomModel
 
 
 class LazyPool:
@@ -28,7 +28,7 @@ class AtomLatentPool(LazyPool, MLATokenToKVPool):
 
 
 def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
-    """An indexer comes after the pool's layers. Its keys lie beside the pool, in the same slots."""
+    """An indexer's keys lie beside the pool, in the same slots."""
 
     def paged(buffer: Tensor) -> Tensor:
         buffer = buffer.view(spec.cache_dtype)
@@ -41,7 +41,7 @@ def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
 
     if spec.latent is None:
         return KVCache(*map(paged, pool.get_kv_buffer(layer)))
-    if layer < pool.layer_num:
+    if not spec.is_indexer:
         return KVCache.within(paged(pool.get_key_buffer(layer)), spec)
     like = pool.get_key_buffer(0)
     with LazyZeros():
@@ -54,6 +54,6 @@ def install() -> None:
 
 
 def _token_bytes(stock: Callable[..., int], sizer: Any, kvc: Any, *args: Any, **kwargs: Any) -> int:
-    if isinstance(kvc.model, AtomModel):
-        return sum(layer.spec.bytes_per_token for layer in kvc.model.decoder.attention_layers)
+    if isinstance(kvc.model, HostedModel):
+        return sum(state.spec.bytes_per_token for state in kvc.model.decoder.state.values())
     return stock(sizer, kvc, *args, **kwargs)

@@ -9,17 +9,15 @@ from torch import Tensor
 
 from atom_plugin.contract import Limits
 from atom_plugin.hosts import stopping
-from atom_plugin.hosts.ranks import HostRanks
+from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.hosts.sglang.model_config import fields_of
 from atom_plugin.hosts.sglang.sampler import OurLogSoftmax
-from atom_plugin.kernels.selection import backend
-from atom_plugin.models.registry import ARCHITECTURES, load_model
-from atom_plugin.weights.files import locate
-from atom_plugin.weights.index import index_files
+from atom_plugin.models.loading import Source
+from atom_plugin.models.registry import ARCHITECTURES
 
 
-class AtomModel(torch.nn.Module):
+class AtomModel(HostedModel):
     def __init__(self, config: Any, quant_config: Any = None) -> None:
         super().__init__()
         self.config = config
@@ -29,20 +27,18 @@ class AtomModel(torch.nn.Module):
     def load_weights(self, _unstarted_stream: Any) -> None:
         """We read the files ourselves, so that a bad one is named."""
         served = seams.MODEL_CONFIG.resolve()(get_server_args())
-        self.decoder = load_model(
-            self.config.architectures[0],
-            fields_of(self.config),
-            index_files(locate(served.model_path, served.revision, get_model().download_dir)),
+        fields, settings = fields_of(self.config), get_model()
+        self.load(
+            Source.at(served.model_path, fields, served.revision, settings.download_dir),
             served.dtype,
-            backend(),
+            settings.kv_cache_dtype,
             step_limits(served.context_len),
-            HostRanks(seams.RANKS.resolve()()),
-            get_model().kv_cache_dtype == "fp8_e4m3",
+            seams.RANKS.resolve()(),
         )
 
     def get_attention_sliding_window_size(self) -> int | None:
         """For SGLang's window-aware pool, which leaves the token itself out of the count."""
-        windows = [layer.spec.window for layer in self.decoder.attention_layers]
+        windows = [state.spec.sliding_window for state in self.decoder.state.values()]
         return max((window - 1 for window in windows if window), default=None)
 
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:

@@ -7,16 +7,12 @@ from typing import Any
 from sglang.srt.arg_groups.choices import add_quantization_method_choices
 
 from atom_plugin.hosts import hand_over, hf_config
+from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.hosts.sglang.platform import NAME
 from atom_plugin.models.config_file import architecture_of
 from atom_plugin.models.config_values import check_values
-from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.formats import INT8_AT_LOAD
-
-
-def is_ours(model_config: Any) -> bool:
-    return model_config.hf_config.architectures[0] in ARCHITECTURES
 
 
 def fields_of(config: Any) -> dict[str, Any]:
@@ -40,7 +36,10 @@ def install() -> None:
 
 def _parse(stock_step: Callable[..., Any], model: str, **options: Any) -> Any:
     config = copy.deepcopy(stock_step(model, **options))  # which SGLang caches
-    if architecture_of(vars(config) | {"model_type": config.model_type}) in ARCHITECTURES:
+    outer = architecture_of(vars(config) | {"model_type": config.model_type})
+    if (text := hand_over.served_part(config, text_only=True)) is not config:
+        config, text.atom_text_part_of = text, outer
+    if is_ours(config):
         if overrides := options.get("model_override_args"):
             hf_config.apply_overrides(config, overrides, model, options.get("revision"))
         check_values(config.to_dict())
@@ -58,7 +57,7 @@ def _claim(stock_step: Callable[[Any], None], model_config: Any) -> None:
     config, asked = model_config.hf_config, asked_quantisation(model_config.quantization)
     model_config.quantization = hand_over.claim_quantisation(config, asked)
     # SGLang's pool for sparse attention has the layout of its own indexer.
-    if is_ours(model_config) and getattr(config, "index_topk", None) is not None:
+    if is_ours(model_config.hf_config) and getattr(config, "index_topk", None) is not None:
         config.atom_index_topk = config.index_topk
         vars(config)["index_topk"] = None  # past the config's own validation
     stock_step(model_config)
@@ -66,11 +65,11 @@ def _claim(stock_step: Callable[[Any], None], model_config: Any) -> None:
 
 def _adjust_only_host_models(server_args: Any, stock_step: Callable[[Any], None]) -> None:
     """SGLang's step fits the flags to its own models' kernels, and would refuse our attention."""
-    if is_ours(seams.MODEL_CONFIG.resolve()(server_args)):
+    if is_ours(seams.MODEL_CONFIG.resolve()(server_args).hf_config):
         seams.DECLARE.resolve()(server_args, NAME, uses_mamba_radix_cache=False)
     else:
         stock_step(server_args)
 
 
 def _only_for_host_models(stock_step: Callable[..., Any], model_config: Any, *args: Any) -> Any:
-    return model_config if is_ours(model_config) else stock_step(model_config, *args)
+    return model_config if is_ours(model_config.hf_config) else stock_step(model_config, *args)

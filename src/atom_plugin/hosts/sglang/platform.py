@@ -14,10 +14,9 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 from atom_plugin import machine
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts import kv_memory, report
-from atom_plugin.hosts.ranks import HostRanks
+from atom_plugin.hosts import kv_memory, loading, report
 from atom_plugin.hosts.sglang import seams
-from atom_plugin.kernels import selection
+from atom_plugin.hosts.tensor_parallel import HostTensorParallelGroup
 from atom_plugin.log import logger
 
 NAME = "atom"  # of our attention and sampling back ends
@@ -58,11 +57,7 @@ class AtomPlatform(OurChoices, CpuDeviceMixin, SRTPlatform):
         torch.compiler.set_stance("force_eager")
 
     def post_load_model(self, model: torch.nn.Module) -> None:
-        from atom_plugin.hosts.sglang.model import AtomModel
-
-        # The native kernels have their own threads, and torch's would spin beside them.
-        all_native = isinstance(model, AtomModel) and selection.backend().name == "cpu"
-        torch.set_num_threads(1 if all_native else machine.usable_cores())
+        loading.set_torch_threads(model)
 
 
 def install() -> None:
@@ -96,7 +91,7 @@ def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> i
     # SGLang itself cuts the budget down to --max-total-tokens.
     budget = kv_memory.default_budget(asked.tp_size) * (2 if asked.max_total_tokens else 1)
     # Every rank must come to the same number of tokens.
-    budgets = HostRanks(seams.RANKS.resolve()()).all_gather(torch.tensor([[budget]]))
+    budgets = HostTensorParallelGroup(seams.RANKS.resolve()()).all_gather(torch.tensor([[budget]]))
     AtomPlatform.kv_budget = budget = int(budgets.min())
     if not asked.max_total_tokens:
         logger.info("atom: the KV cache may take %.2f GiB", budget / 2**30)

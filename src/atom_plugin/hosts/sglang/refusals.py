@@ -7,11 +7,11 @@ import msgspec
 import torch
 from sglang.srt.environ import envs
 
-from atom_plugin.hosts import ranks
+from atom_plugin.hosts import tensor_parallel
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import SAFETENSORS_LOADERS, spelt
+from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.sglang import HOST, seams
-from atom_plugin.hosts.sglang.model_config import is_ours
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
 FLAGS = {
@@ -111,7 +111,7 @@ def check_flags(server_args: Any) -> None:
 
 
 def check_model(server_args: Any, model: Any) -> None:
-    config, ours = model.hf_text_config, is_ours(model)
+    config, ours = model.hf_text_config, is_ours(model.hf_config)
     kv_dtypes = ["auto", *(_BF16 if model.dtype == torch.bfloat16 else ())]
     kv_dtypes += ["fp8_e4m3"] if ours else []
     refuse(
@@ -124,13 +124,14 @@ def check_model(server_args: Any, model: Any) -> None:
             and (model.attention_arch.name == "MLA" or bool(getattr(config, "kv_lora_rank", 0))),
             Feature.RECURRENT_STATE: seams.RECURRENT_CONFIG.resolve()(model) is not None,
             Feature.ALIBI: bool(getattr(config, "alibi", False)),
-            Feature.SOFT_CAPPING: any(
+            Feature.SOFT_CAPPING: not ours
+            and any(
                 getattr(config, f"{what}_logit_softcapping", None) for what in ("attn", "final")
             ),
             Feature.ATTENTION_VARIANT: model.attention_chunk_size is not None,
         }
     )
-    ranks.check_size(model.hf_config, server_args.tp_size, "--tp-size")
+    tensor_parallel.check_size(model.hf_config, server_args.tp_size, "--tp-size")
 
 
 def check_host_model(model: torch.nn.Module, layers: Sequence[Any]) -> None:

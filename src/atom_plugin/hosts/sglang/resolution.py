@@ -41,9 +41,11 @@ def _resolve(server_args: Any, stock_step: Callable[[Any], None]) -> None:
     refusals.check_flags(server_args)
     served = seams.MODEL_CONFIG.resolve()(server_args)
     refusals.check_model(server_args, served)
-    ours = model_config.is_ours(served)
+    ours = hand_over.is_ours(served.hf_config)
     flags.review(server_args, ours)
     tokenizer = seams.RESOLVED.resolve()(server_args).tokenizer_path
+    if outer := getattr(served.hf_config, "atom_text_part_of", None):
+        report.warn_of_text_part(outer)
     if not ours:
         report.warn_of_fallback(served.hf_config.architectures[0])
     elif not server_args.skip_tokenizer_init and Path(tokenizer).is_dir():
@@ -61,6 +63,7 @@ def _hands_over(server_args: Any) -> bool:
         model_config_parser=resolved.model_config_parser,
     )
     asked = model_config.asked_quantisation(resolved.quantization)
+    config = hand_over.served_part(config, resolved.language_model_only)
     return hand_over.if_needed(config, asked, refusals.unschedulable(resolved))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.runtime_context import get_parallel, get_server_args
 
-from atom_plugin.hosts import kv_memory, report
+from atom_plugin.hosts import kv_memory, loading
 from atom_plugin.hosts.sglang import (
     HOST,
     kv_pools,
@@ -42,16 +42,15 @@ def _verify(tell_ready: Callable[[Any], Any], scheduler: Any) -> Any:
     from atom_plugin.hosts.sglang.scheduler import AtomScheduler
 
     runner = scheduler.tp_worker.model_runner
-    report.require_ours("scheduler", type(scheduler), AtomScheduler)
-    report.require_ours("attention", type(runner.attn_backend), AtomAttentionBackend)
-    report.require_ours("sampler", type(runner.sampler), sampler.AtomSampler)
-    decoder = None
-    if model_config.is_ours(runner.model_config):
-        report.require_ours("model", type(runner.model), model.AtomModel)
-        decoder = runner.model.decoder
-    if (parallel := get_parallel()).tp_rank == 0:
+    if get_parallel().tp_rank == 0:
         _warn_if_context_is_lowered(runner)
-        report.announce_model(HOST, AtomScheduler.__name__, decoder, runner.dtype, parallel.tp_size)
+    parts: dict[str, tuple[type, type]] = {
+        "scheduler": (type(scheduler), AtomScheduler),
+        "attention": (type(runner.attn_backend), AtomAttentionBackend),
+        "sampler": (type(runner.sampler), sampler.AtomSampler),
+    }
+    tp_group = seams.RANKS.resolve()()
+    loading.verify_and_announce(HOST, runner.model, runner.model_config, tp_group, parts)
     return tell_ready(scheduler)
 
 

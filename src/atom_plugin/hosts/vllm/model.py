@@ -13,12 +13,10 @@ from vllm.forward_context import get_forward_context
 from atom_plugin.contract import KVCache
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.hf_config import fields_of
-from atom_plugin.hosts.ranks import HostRanks
-from atom_plugin.hosts.vllm.refusals import FP8_CACHES
-from atom_plugin.kernels import selection
-from atom_plugin.models.registry import load_model
-from atom_plugin.weights.files import locate
-from atom_plugin.weights.index import index_files
+from atom_plugin.hosts.loading import HostedModel
+from atom_plugin.kernels.interface import Plan
+from atom_plugin.layers.state import PagedKV
+from atom_plugin.models.loading import Source
 
 
 def served_fields(model_config: Any) -> dict[str, Any]:
@@ -29,7 +27,7 @@ def served_fields(model_config: Any) -> dict[str, Any]:
     return fields
 
 
-class AtomModel(torch.nn.Module):
+class AtomModel(HostedModel):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         from vllm.distributed import get_tp_group
         from vllm.model_executor.layers.attention import Attention
@@ -38,31 +36,30 @@ class AtomModel(torch.nn.Module):
 
         super().__init__()
         config = vllm_config.model_config
-        self.decoder = load_model(
-            config.architecture,
-            served_fields(config),
-            index_files(
-                locate(config.model, config.revision, vllm_config.load_config.download_dir)
-            ),
+        cache_dir = vllm_config.load_config.download_dir
+        self.load(
+            Source.at(config.model, served_fields(config), config.revision, cache_dir),
             config.dtype,
-            selection.backend(),
+            vllm_config.cache_config.cache_dtype,
             limits_of(vllm_config),
-            HostRanks(get_tp_group()),
-            vllm_config.cache_config.cache_dtype in FP8_CACHES,
+            get_tp_group(),
         )
         # These are never run. They tell vLLM what KV memory we need, and receive it.
-        self.caches: Any = torch.nn.ModuleList()
-        for index, layer in enumerate(self.decoder.attention_layers):
-            spec = layer.spec
-            cache = Attention(
-                *(spec.heads, spec.head_dim, spec.scale, spec.kv_heads),
+        self.caches: dict[str, Any] = {}
+        for name, state in self.decoder.state.items():
+            spec = state.spec
+            self.caches[name] = Attention(
+                num_heads=spec.heads,
+                head_size=spec.head_dim,
+                scale=spec.scale,
+                num_kv_heads=spec.kv_heads,
                 head_size_v=spec.cached_dim - spec.head_dim,
-                per_layer_sliding_window=spec.window,
-                prefix=f"model.layers.{index}.self_attn.attn",
-                kernel=layer.kernel,
+                per_layer_sliding_window=spec.sliding_window,
+                prefix=f"{prefix}.{name}.attn".removeprefix("."),
+                kernel=state.kernel,
             )
-            cache.kv_cache_torch_dtype = spec.cache_dtype
-            self.caches.append(cache)
+            self.caches[name].kv_cache_torch_dtype = spec.cache_dtype
+        self.attention = torch.nn.ModuleList(self.caches.values())  # where vLLM looks for them
         self._loaded = self._bound = False
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -76,16 +73,13 @@ class AtomModel(torch.nn.Module):
 
     def forward(self, input_ids: Tensor, positions: Tensor, **kwargs: Any) -> Tensor:
         if not self._bound:
-            self._bind()
+            self.decoder.bind(self._memory_of)
+            self._bound = True
         return self.decoder.forward(input_ids)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
 
-    def _bind(self) -> None:
-        plans = get_forward_context().attn_metadata
-        layers = zip(self.caches, self.decoder.attention_layers, strict=True)
-        self.decoder.bind(
-            [(KVCache.within(c.kv_cache, own.spec), plans[c.layer_name]) for c, own in layers]
-        )
-        self._bound = True
+    def _memory_of(self, name: str, state: PagedKV) -> tuple[KVCache, Plan]:
+        layer, plans = self.caches[name], get_forward_context().attn_metadata
+        return KVCache.within(layer.kv_cache, state.spec), plans[layer.layer_name]

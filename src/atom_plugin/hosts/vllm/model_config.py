@@ -52,7 +52,7 @@ class ModelClaim:
         finally:
             self._undecided = None
         if activation.mode() == "full":
-            ours = model.architecture in ARCHITECTURES
+            ours = hand_over.is_ours(model.hf_config)
             flags.review(args, ours)
             if not ours and model.runner_type == "generate":
                 report.warn_of_fallback(model.architecture)
@@ -64,9 +64,13 @@ class ModelClaim:
         engine_args, self._undecided = self._undecided, None
         if engine_args is not None:
             unschedulable = refusals.unschedulable(engine_args, model)
-            if hand_over.if_needed(model.hf_config, model.quantization, unschedulable):
+            config = hand_over.served_part(model.hf_config, engine_args.language_model_only)
+            if hand_over.if_needed(config, model.quantization, unschedulable):
                 ModelRegistry.models.update(self._stock)
             else:
+                if config is not model.hf_config:
+                    report.warn_of_text_part(model.hf_config.architectures[0])
+                    model.hf_config = model.hf_text_config = config
                 _mend(model, engine_args.hf_overrides)
         if activation.mode() == "full":
             model.quantization = hand_over.claim_quantisation(model.hf_config, model.quantization)
@@ -77,7 +81,7 @@ def _mend(model: Any, hf_overrides: Any) -> None:
     config, source = model.hf_config, model.hf_config_path or model.model
     overrides = hf_overrides if isinstance(hf_overrides, dict) else {}  # or a function
     architecture = (config.architectures or [""])[0]
-    if architecture in ARCHITECTURES:
+    if hand_over.is_ours(config):
         if overrides:
             hf_config.apply_overrides(config, overrides, source, model.revision)
         check_values(config.to_dict())

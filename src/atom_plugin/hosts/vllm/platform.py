@@ -7,8 +7,8 @@ from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.vllm import refusals, requests, scheduling
-from atom_plugin.models.registry import ARCHITECTURES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -65,7 +65,7 @@ class AtomPlatform(CpuPlatform):
             return
         if model.original_max_model_len is None and not sizes_own_cache(vllm_config):
             model.original_max_model_len = -1  # vLLM then lowers it to what fits
-        if model.architecture not in ARCHITECTURES or os.environ.get("ATOM_BACKEND"):
+        if not is_ours(model.hf_config) or os.environ.get("ATOM_BACKEND"):
             # The model may use torch's threads, which do not survive a fork.
             os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 

@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from atom_plugin.hosts import ranks
+from atom_plugin.hosts import tensor_parallel
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import spelt
+from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.hosts.loading import FP8_CACHES
 from atom_plugin.hosts.vllm.scheduling import SCHEDULER
-from atom_plugin.models.registry import ARCHITECTURES
-
-FP8_CACHES = ("fp8", "fp8_e4m3")
 
 
 def check_config(config: Any) -> None:
     refuse({**_of_engine(config), **(_of_model(config) if config.model_config else {})})
     if config.model_config:
         size = config.parallel_config.tensor_parallel_size
-        ranks.check_size(config.model_config.hf_config, size, "--tensor-parallel-size")
+        tensor_parallel.check_size(config.model_config.hf_config, size, "--tensor-parallel-size")
 
 
 def unschedulable(args: Any, model: Any) -> str:
@@ -77,7 +76,7 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
 
 def _of_model(config: Any) -> Mapping[Feature, object]:
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
-    ours = model.architecture in ARCHITECTURES
+    ours = is_ours(model.hf_config)
     cache_dtypes = "auto", str(model.dtype)[6:], *(FP8_CACHES if ours else ())
     return {
         Feature.KV_DTYPE: _flags(

@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.utils.cpu_resource_utils import parse_id_list
 
 from atom_plugin import machine
-from atom_plugin.hosts import kv_memory, report, stopping
+from atom_plugin.hosts import kv_memory, loading, report, stopping
 from atom_plugin.hosts.vllm import HOST, seams
 
 HOST.check(seams.WORKER)  # before the imports that a moved seam would break
@@ -16,10 +16,8 @@ HOST.check(seams.WORKER)  # before the imports that a moved seam would break
 from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 
 from atom_plugin.hosts.vllm import runner_ops, sampler  # noqa: E402
-from atom_plugin.hosts.vllm.model import AtomModel  # noqa: E402
 from atom_plugin.hosts.vllm.platform import sizes_own_cache  # noqa: E402
 from atom_plugin.hosts.vllm.verification import verify_and_announce  # noqa: E402
-from atom_plugin.kernels import selection  # noqa: E402
 
 
 class AtomWorker(CPUWorker):
@@ -42,9 +40,7 @@ class AtomWorker(CPUWorker):
     @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        native = isinstance(self.get_model(), AtomModel) and selection.backend().name == "cpu"
-        # Idle torch threads spin, on the cores that our own threads need.
-        torch.set_num_threads(1 if native else machine.usable_cores())
+        loading.set_torch_threads(self.get_model())
 
     def _should_warm_up_model(self) -> bool:
         return False

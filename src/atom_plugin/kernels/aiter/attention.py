@@ -39,26 +39,26 @@ class AiterAttention:
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        rotary: Tensor | None,
+        cos_sin: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
     ) -> None:
         step, spec, tokens = DevicePlan.of(plan), self._spec, k.shape[0]
         if self._assembly and (shuffled := layout.for_assembly(cache)):
-            return self._ours_shuffled.rotate_and_cache(q, k, v, rotary, shuffled, plan)
+            return self._ours_shuffled.rotate_and_cache(q, k, v, cos_sin, shuffled, plan)
         # AITER turns whole heads, and its newer releases refuse an fp16 or fp32 cache.
         covered = (
             spec.cache_dtype == torch.bfloat16 and tiled(cache) and spec.head_dim.bit_count() == 1
         )
         if (
             v is None
-            or rotary is None
-            or rotary.shape[1] != spec.head_dim
+            or cos_sin is None
+            or cos_sin.shape[1] != spec.head_dim
             or not covered
             or tokens == 0
         ):
-            return self._ours.rotate_and_cache(q, k, v, rotary, cache, plan)
-        cos, sin = rotary.chunk(2, dim=1)
+            return self._ours.rotate_and_cache(q, k, v, cos_sin, cache, plan)
+        cos, sin = cos_sin.chunk(2, dim=1)
         q = self._heads(q)
         self._rotate(
             q=q,
@@ -121,7 +121,9 @@ class AiterAttention:
         out[:rows].copy_(dense)
 
     def _run_unified(self, out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan) -> None:
-        window, dtype = self._spec.window, torch.float8_e4m3fn if self._spec.fp8 else q.dtype
+        sliding_window, dtype = self._spec.sliding_window, (
+            torch.float8_e4m3fn if self._spec.fp8 else q.dtype
+        )
         self._unified(
             q=self._heads(q),
             k=cache.keys.view(dtype).transpose(1, 2),
@@ -133,7 +135,7 @@ class AiterAttention:
             max_seqlen_k=step.limits.context,  # a graph replays this call for every length
             softmax_scale=self._spec.scale,
             causal=True,
-            window_size=(window - 1, 0) if window else (-1, -1),
+            window_size=(sliding_window - 1, 0) if sliding_window else (-1, -1),
             block_table=step.block_table,
             softcap=0,
             q_descale=None,
@@ -158,7 +160,7 @@ def _find_assembly(spec: AttentionSpec, gpu: Gpu) -> Callable[..., Any] | None:
         and spec.head_dim == 128
         and math.isclose(spec.scale, 128**-0.5)
         and spec.heads <= 16 * spec.kv_heads
-        and spec.window is None
+        and spec.sliding_window is None
     )
     return _assembly_decode() if covered else None
 

@@ -13,7 +13,14 @@ from atom_plugin.kernels.aiter.latent import AiterLatentAttention
 from atom_plugin.kernels.aiter.moe import AiterExperts, AiterRouter
 from atom_plugin.kernels.aiter.quantised import QuantisedGemm
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing, Unsupported
+from atom_plugin.kernels.interface import (
+    SILU,
+    ExpertWeights,
+    Gating,
+    Projection,
+    Routing,
+    Unsupported,
+)
 from atom_plugin.kernels.triton.backend import TritonBackend, side_by_side
 from atom_plugin.quantised import Quantised
 
@@ -25,9 +32,11 @@ class AiterBackend(interface.Backend):
         self._gpu = gpu
         self.device, self.isa = gpu.device, gpu.arch
 
-    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
-        if bias is not None:
-            raise Unsupported("only its RMS norm is used")
+    def norm(
+        self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
+    ) -> interface.Norm:
+        if bias is not None or weight_offset:
+            raise Unsupported("only its plain RMS norm is used")
         native = calls.has_native_kernels(self.isa, weight.dtype)
         add_norm = (calls.ADD_NORM if native else calls.TRITON_ADD_NORM).find()
         weight = weight.to(self.device).contiguous()
@@ -58,8 +67,12 @@ class AiterBackend(interface.Backend):
 
         return linear
 
-    def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
+    def gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating = SILU
+    ) -> interface.Linear:
         _require_native(self.isa, gate.weight.dtype)
+        if gating != SILU:
+            raise Unsupported("only its SiLU gate is used")
         silu_gate = calls.SILU_GATE.find()
         project = _gemm(side_by_side(gate, up), self._gpu)
 
@@ -80,6 +93,8 @@ class AiterBackend(interface.Backend):
         return AiterExperts(weights, self._gpu)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
+        if spec.soft_cap:
+            raise Unsupported("its soft cap is not used")
         if spec.latent is not None and sinks is None:
             return AiterLatentAttention(spec, self._gpu)
         return AiterAttention(spec, self._gpu, sinks)

@@ -23,14 +23,14 @@ class AiterLatentAttention(TritonLatentAttention):
         sizes = spec.value_dim, spec.head_dim - spec.value_dim
         if spec.fp8:
             raise interface.Unsupported("its FP8 latent attention would round the queries too")
-        if spec.top:
+        if spec.index_topk:
             if spec.heads % 16 or any(size < 16 or size.bit_count() > 1 for size in sizes):
                 raise interface.Unsupported("it takes heads by 16, and sizes that are powers of 2")
         elif not calls.has_native_kernels(gpu.arch, spec.dtype) or spec.dtype != torch.bfloat16:
             raise interface.Unsupported("its assembly is for bf16 on Instinct GPUs")
         elif spec.heads not in (16, 128) or sizes != (512, 64):
             raise interface.Unsupported("its assembly takes 16 or 128 heads of 512 + 64")
-        self._attend = (calls.SPARSE_LATENT if spec.top else calls.LATENT_DECODE).find()
+        self._attend = (calls.SPARSE_LATENT if spec.index_topk else calls.LATENT_DECODE).find()
 
     def run(
         self,
@@ -58,8 +58,14 @@ class AiterLatentAttention(TritonLatentAttention):
     ) -> None:
         spec, slots = self._spec, selected.new_empty(selected.shape)
         list_slots[(len(q),)](
-            *(slots, None, selected, *step.layout, selected.stride(0)),
-            *(spec.top, cache.keys.shape[2], 512),
+            slots,
+            None,
+            selected,
+            *step.layout,
+            selected.stride(0),
+            spec.index_topk,
+            cache.keys.shape[2],
+            512,
         )
         self._attend(
             q=q.unflatten(1, (spec.heads, -1)),

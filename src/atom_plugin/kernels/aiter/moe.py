@@ -10,7 +10,7 @@ from atom_plugin.kernels.aiter.quantised import BLOCK, in_hardware_format, on_fp
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     SILU,
-    Choice,
+    ExpertChoice,
     ExpertWeights,
     Projection,
     Routing,
@@ -24,20 +24,20 @@ _TILE = 128  # the fused kernels have no tail handling
 
 class AiterRouter:
     def __init__(self, projection: Projection, routing: Routing, gpu: Gpu) -> None:
-        count, bias = len(projection.weight), routing.sigmoid_bias
+        count, bias = len(projection.weight), routing.correction_bias
         if projection.bias is not None:
             raise Unsupported("no routing with biased scores")
-        if bias is None and (routing.groups > 1 or count.bit_count() != 1):
+        if bias is None and (routing.n_group > 1 or count.bit_count() != 1):
             raise Unsupported("its softmax routing takes a power of two of experts, in one group")
         self._choose = (calls.SOFTMAX_ROUTING if bias is None else calls.SIGMOID_ROUTING).find()
         self._table = TritonBackend(gpu).vocabulary(projection.weight)  # for scores in fp32
         self._routing, self._bias = routing, None if bias is None else bias.to(gpu.device)
         self._shared = torch.arange(count, count + routing.shared, device=gpu.device)
 
-    def __call__(self, choice: Choice, x: Tensor) -> None:
+    def __call__(self, choice: ExpertChoice, x: Tensor) -> None:
         if not x.shape[0]:
             return
-        routing, chosen = self._routing, self._routing.chosen
+        routing, chosen = self._routing, self._routing.top_k
         self._table.logits(choice.scores, x)
         scores = choice.scores.contiguous()
         ids, weights = (each[:, :chosen].contiguous() for each in (choice.ids, choice.weights))
@@ -47,7 +47,7 @@ class AiterRouter:
                 topk_indices=ids,
                 token_expert_indices=torch.empty_like(ids),
                 gating_output=scores,
-                need_renorm=routing.normalise,
+                need_renorm=routing.renormalize,
             )
             if routing.scale != 1:
                 weights *= routing.scale
@@ -57,9 +57,9 @@ class AiterRouter:
                 correction_bias=self._bias,
                 topk_weights=weights,
                 topk_ids=ids,
-                num_expert_group=routing.groups,
-                topk_group=routing.groups_kept,
-                need_renorm=routing.normalise,
+                num_expert_group=routing.n_group,
+                topk_group=routing.topk_group,
+                need_renorm=routing.renormalize,
                 routed_scaling_factor=routing.scale,
             )
         # AITER does not say which experts a NaN row gets.
@@ -94,7 +94,7 @@ class AiterExperts:
             shuffle(x=each.to(gpu.device).contiguous(), layout=(16, 16)) for each in both
         )
 
-    def __call__(self, out: Tensor, x: Tensor, choice: Choice) -> None:
+    def __call__(self, out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
         if x.shape[0]:
             mixed = self._fused(
                 hidden_states=(
@@ -110,7 +110,7 @@ class AiterExperts:
 
 
 def _quantisation_type(weight: Quantised) -> Any:
-    if weight.input_scales is not None or (weight.rounding and weight.rounding.power_of_two):
+    if weight.input_scales is not None or (weight.input_quant and weight.input_quant.power_of_two):
         raise Unsupported("its experts work out their inputs' scales themselves")
     if weight.element is Element.INT8:
         raise Unsupported("its experts round to INT8 otherwise than the format does")

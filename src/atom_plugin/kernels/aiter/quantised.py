@@ -7,15 +7,18 @@ from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Projection, Unsupported
 from atom_plugin.kernels.triton.matrix import round_rows
-from atom_plugin.quantised import Element, Quantised, Rounding
+from atom_plugin.quantised import Element, InputQuant, Quantised
 
 BLOCK = 128
 
 
 def in_hardware_format(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
     """Its codes and scales, on the GPU."""
-    rounding = weight.rounding
-    if not rounding or (rounding.element, rounding.group) != (weight.element, weight.group):
+    input_quant = weight.input_quant
+    if not input_quant or (input_quant.element, input_quant.group) != (
+        weight.element,
+        weight.group,
+    ):
         raise Unsupported("its products take inputs that are quantised as the weights are")
     if weight.group not in ((32,) if weight.element is Element.FP4 else (None, BLOCK)):
         raise Unsupported(f"it has no products in groups of {weight.group}")
@@ -35,14 +38,14 @@ def in_hardware_format(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
 def on_fp4_grid(x: Tensor) -> Tensor:
     """Some AITER releases round ties away from zero, unlike the format. This leaves them none."""
     rounded = x.new_empty(x.shape)
-    round_rows(rounded, x, Rounding(Element.FP4, 32), None)
+    round_rows(rounded, x, InputQuant(Element.FP4, 32), None)
     return rounded
 
 
 class QuantisedGemm:
     def __init__(self, projection: Projection, weight: Quantised, gpu: Gpu) -> None:
         self._codes, self._scales = in_hardware_format(weight, gpu)
-        self._rounding, self._is_fp4 = weight.rounding, weight.element is Element.FP4
+        self._rounding, self._is_fp4 = weight.input_quant, weight.element is Element.FP4
         if weight.group and (weight.input_scales is not None or weight.shape[1] % weight.group):
             raise Unsupported("its grouped products take whole groups, with dynamic scales")
         static = weight.input_scale

@@ -1,11 +1,12 @@
 """csrc/abi.h, field for field, and the checks that a tensor passes before its pointer crosses."""
 
-from ctypes import Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, c_double, c_int64, c_void_p, sizeof
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from atom_plugin.errors import AtomError
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.quantised import Element
 
@@ -16,73 +17,86 @@ MAX_HEAD_DIM, MAX_INDEX_HEADS, MAX_EXPERTS = 576, 128, 1024
 
 
 def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
+    """Each structure also has empty `__slots__`, or ctypes would take a misspelt field silently."""
     return [(name, kind) for names, kind in groups for name in names.split()]
 
 
 class Rows(Structure):
+    __slots__ = ()
     _fields_ = _fields(("data", c_void_p), ("stride", c_int64))
 
 
 class Indices(Structure):
+    __slots__ = ()
     _fields_ = _fields(("data", c_void_p), ("wide", c_int64))
 
 
-class Rounding(Structure):
+class InputQuant(Structure):
+    __slots__ = ()
     _fields_ = _fields(("element group power_of_two", c_int64), ("scale", c_void_p))
 
 
 class Weights(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("panels", c_void_p),
         ("dtype element inputs outputs span gated", c_int64),
         ("bias", c_void_p),
-        ("scale slope limit offset", c_double),
-        ("rounding", Rounding),
+        ("scale soft_cap slope cubic limit offset", c_double),
+        ("input_quant", InputQuant),
         ("bytes", c_int64),
     )
 
 
 class Pack(Structure):
+    __slots__ = ()
     _fields_ = _fields(("weights", Weights), ("source scales", Rows), ("is_up", c_int64))
 
 
 class Embed(Structure):
+    __slots__ = ()
     _fields_ = _fields(("weights", Weights), ("tokens", c_int64), ("ids", Indices), ("out", Rows))
 
 
 class Linear(Structure):
+    __slots__ = ()
     _fields_ = _fields(("weights", Weights), ("tokens out_dtype", c_int64), ("x out", Rows))
 
 
 class HeadLinear(Structure):
+    __slots__ = ()
     _fields_ = _fields(("first", Linear), ("heads x_step out_step", c_int64))
 
 
 class Norm(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("dtype tokens heads width", c_int64),
         ("weight bias", c_void_p),
-        ("eps", c_double),
+        ("eps weight_offset", c_double),
         ("x residual out", Rows),
     )
 
 
 class Route(Structure):
+    __slots__ = ()
     _fields_ = _fields(
-        ("tokens experts chosen shared groups groups_kept normalise", c_int64),
+        ("tokens experts top_k shared n_group topk_group renormalize", c_int64),
         ("scale", c_double),
-        ("sigmoid_bias", c_void_p),
+        ("correction_bias", c_void_p),
         ("scores ids weights", Rows),
     )
 
 
 class Experts(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("gate_up down", Weights), ("count tokens slots", c_int64), ("x out ids weights", Rows)
     )
 
 
 class Step(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("sequences tokens", c_int64),
         ("query_start seq_lens positions slots block_table", Indices),
@@ -91,30 +105,35 @@ class Step(Structure):
 
 
 class Pages(Structure):
+    __slots__ = ()
     _fields_ = _fields(("data", c_void_p), ("block_stride head_stride token_stride", c_int64))
 
 
 class Layer(Structure):
+    __slots__ = ()
     _fields_ = _fields(
-        ("dtype cache_dtype heads kv_heads head_dim value_dim window top", c_int64),
+        ("dtype cache_dtype heads kv_heads head_dim value_dim sliding_window index_topk", c_int64),
         ("scale key_scale value_scale", c_double),
         ("blocks block_size", c_int64),
         ("keys values", Pages),
         ("step", c_void_p),
+        ("soft_cap", c_double),
     )
 
 
 class RotateAndCache(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("layer", Layer),
         ("tokens", c_int64),
         ("q k v", Rows),
         ("angles", c_void_p),
-        ("angle_rows angle_width first_rotated", c_int64),
+        ("angle_rows angle_width rope_start", c_int64),
     )
 
 
 class Attend(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("layer", Layer),
         ("tokens", c_int64),
@@ -125,14 +144,17 @@ class Attend(Structure):
 
 
 class Select(Structure):
+    __slots__ = ()
     _fields_ = _fields(("layer", Layer), ("tokens", c_int64), ("q weights selected", Rows))
 
 
 class LogSoftmax(Structure):
+    __slots__ = ()
     _fields_ = _fields(("rows width", c_int64), ("logits out", Rows))
 
 
 class Sample(Structure):
+    __slots__ = ()
     _fields_ = _fields(
         ("rows width top_p_of_whole", c_int64),
         ("logits kept", Rows),
@@ -141,14 +163,36 @@ class Sample(Structure):
 
 
 class Call(Structure):
+    __slots__ = ()
     _fields_ = _fields(("op", c_int64), ("arguments", c_void_p))
 
 
 _ORDER = (
-    *(Pack, Embed, Linear, HeadLinear, Norm, Route, Experts),
-    *(RotateAndCache, Attend, Select, LogSoftmax, Sample),
+    Pack,
+    Embed,
+    Linear,
+    HeadLinear,
+    Norm,
+    Route,
+    Experts,
+    RotateAndCache,
+    Attend,
+    Select,
+    LogSoftmax,
+    Sample,
 )
 OPS: dict[type, int] = {arguments: op for op, arguments in enumerate(_ORDER)}
+
+
+def check_sizes(native: Any) -> None:
+    """A library that was built from other sources would misread every call."""
+    size_of = getattr(native, "atom_size_of", lambda op: 0)
+    for op, structure in enumerate((*_ORDER, Step)):
+        if size_of(c_int64(op)) != sizeof(structure):
+            raise AtomError(
+                f"the native kernels are from another version: {structure.__name__} differs",
+                "install the plugin again",
+            )
 
 
 def supported(dtype: torch.dtype) -> torch.dtype:

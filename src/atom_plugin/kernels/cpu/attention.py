@@ -23,23 +23,24 @@ class _Plan:
         sequences, tokens = batch.seq_lens.shape[0], batch.slots.shape[0]
         table = batch.block_table
         self.step.__init__(  # type: ignore[misc]
-            sequences,
-            tokens,
-            abi.indices("query_start", batch.query_start, sequences + 1),
-            abi.indices("seq_lens", batch.seq_lens, sequences),
-            abi.indices("positions", batch.positions, tokens),
-            abi.indices("slots", batch.slots, tokens),
-            abi.indices("block_table", table, sequences, table.shape[-1]),
-            table.shape[-1],
-            table.stride(0),
+            sequences=sequences,
+            tokens=tokens,
+            query_start=abi.indices("query_start", batch.query_start, sequences + 1),
+            seq_lens=abi.indices("seq_lens", batch.seq_lens, sequences),
+            positions=abi.indices("positions", batch.positions, tokens),
+            slots=abi.indices("slots", batch.slots, tokens),
+            block_table=abi.indices("block_table", table, sequences, table.shape[-1]),
+            table_width=table.shape[-1],
+            table_step=table.stride(0),
         )
+        self.positions = batch.positions
         self._pointed_to = batch.query_start, batch.seq_lens, batch.positions, batch.slots, table
 
 
 class Attention:
     def __init__(self, library: Library, spec: AttentionSpec, sinks: Tensor | None) -> None:
         abi.supported(spec.dtype)
-        if spec.value_dim > spec.head_dim or (spec.top or 0) < 0:
+        if spec.value_dim > spec.head_dim or (spec.index_topk or 0) < 0:
             raise ValueError(f"{spec} makes no sense")
         if spec.head_dim > abi.MAX_HEAD_DIM:
             raise Unsupported(f"the cpu back end takes heads of up to {abi.MAX_HEAD_DIM} features")
@@ -57,26 +58,26 @@ class Attention:
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        rotary: Tensor | None,
+        cos_sin: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
     ) -> None:
         spec, tokens = self._spec, q.shape[0]
         call = abi.RotateAndCache(
-            self._layer(cache, plan),
-            tokens,
-            self._heads("q", q, tokens, spec.heads),
-            self._heads("k", k, tokens, spec.kv_heads),
-            abi.rows("v", v, spec.dtype, tokens, spec.kv_heads * spec.head_dim),
-            first_rotated=spec.latent or 0,
+            layer=self._layer(cache, plan),
+            tokens=tokens,
+            q=self._heads("q", q, tokens, spec.heads),
+            k=self._heads("k", k, tokens, spec.kv_heads),
+            v=abi.rows("v", v, spec.dtype, tokens, spec.kv_heads * spec.head_dim),
+            rope_start=spec.latent or 0,
         )
         if (v is None) == (spec.latent is None):
             raise ValueError("v must be given, unless the keys hold it")
-        if rotary is not None:
-            call.angle_rows, call.angle_width = rotary.shape
-            call.angles = abi.pointer("rotary", rotary, torch.float32, *rotary.shape)
-            if call.first_rotated + call.angle_width > spec.head_dim or not rotary.is_contiguous():
-                raise ValueError("rotary must be contiguous, and no wider than a head")
+        if cos_sin is not None:
+            call.angle_rows, call.angle_width = cos_sin.shape
+            call.angles = abi.pointer("cos_sin", cos_sin, torch.float32, *cos_sin.shape)
+            if call.rope_start + call.angle_width > spec.head_dim or not cos_sin.is_contiguous():
+                raise ValueError("cos_sin must be contiguous, and no wider than a head")
         self._library.call(call)
 
     def run(
@@ -89,10 +90,10 @@ class Attention:
     ) -> None:
         spec, tokens = self._spec, q.shape[0]
         call = abi.Attend(
-            self._layer(cache, plan),
-            tokens,
-            self._heads("q", q, tokens, spec.heads),
-            abi.rows("out", out, spec.dtype, tokens, spec.heads * spec.value_dim),
+            layer=self._layer(cache, plan),
+            tokens=tokens,
+            q=self._heads("q", q, tokens, spec.heads),
+            out=abi.rows("out", out, spec.dtype, tokens, spec.heads * spec.value_dim),
             selected=self._selected(selected, tokens),
         )
         if self._sinks is not None:
@@ -105,18 +106,18 @@ class Attention:
         heads, tokens = self._spec.heads, q.shape[0]
         self._library.call(
             abi.Select(
-                self._layer(cache, plan),
-                tokens,
-                self._heads("q", q, tokens, heads),
-                abi.rows("weights", weights, torch.float32, tokens, heads),
-                self._selected(selected, tokens),
+                layer=self._layer(cache, plan),
+                tokens=tokens,
+                q=self._heads("q", q, tokens, heads),
+                weights=abi.rows("weights", weights, torch.float32, tokens, heads),
+                selected=self._selected(selected, tokens),
             )
         )
 
     def _selected(self, selected: Tensor | None, tokens: int) -> abi.Rows:
-        if (selected is None) == bool(self._spec.top):
-            raise ValueError("selected keys go with a top, and only with one")
-        return abi.rows("selected", selected, torch.int32, tokens, self._spec.top or 0)
+        if (selected is None) == bool(self._spec.index_topk):
+            raise ValueError("selected keys go with an index_topk, and only with one")
+        return abi.rows("selected", selected, torch.int32, tokens, self._spec.index_topk or 0)
 
     def _heads(self, name: str, tensor: Tensor, tokens: int, heads: int) -> abi.Rows:
         return abi.rows(name, tensor, self._spec.dtype, tokens, heads * self._spec.head_dim)
@@ -127,13 +128,25 @@ class Attention:
         spec = self._spec
         blocks, _, block_size, _ = cache.keys.shape
         shape, dtype = (blocks, spec.kv_heads, block_size), abi.DTYPES[spec.dtype]
+        key_scale, value_scale = spec.cache_scales if spec.fp8 else (1.0, 1.0)
         return abi.Layer(
-            *(dtype, abi.ELEMENTS[Element.FP8] if spec.fp8 else dtype),
-            *(spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim),
-            *(spec.window or 0, spec.top or 0, spec.scale),
-            *(spec.cache_scales if spec.fp8 else (1.0, 1.0)),
-            *(blocks, block_size),
-            abi.pages("the key cache", cache.keys, spec.cache_dtype, *shape, spec.head_dim),
-            abi.pages("the value cache", cache.values, spec.cache_dtype, *shape, spec.value_dim),
-            ctypes.addressof(plan.step),
+            dtype=dtype,
+            cache_dtype=abi.ELEMENTS[Element.FP8] if spec.fp8 else dtype,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            value_dim=spec.value_dim,
+            sliding_window=spec.sliding_window or 0,
+            index_topk=spec.index_topk or 0,
+            scale=spec.scale,
+            key_scale=key_scale,
+            value_scale=value_scale,
+            blocks=blocks,
+            block_size=block_size,
+            keys=abi.pages("the key cache", cache.keys, spec.cache_dtype, *shape, spec.head_dim),
+            values=abi.pages(
+                "the value cache", cache.values, spec.cache_dtype, *shape, spec.value_dim
+            ),
+            step=ctypes.addressof(plan.step),
+            soft_cap=spec.soft_cap or 0,
         )

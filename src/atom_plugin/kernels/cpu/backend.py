@@ -14,8 +14,20 @@ from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.cpu.moe import Experts, Router
 from atom_plugin.kernels.cpu.packed import Packed
-from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing, Unsupported
+from atom_plugin.kernels.interface import (
+    SILU,
+    ExpertWeights,
+    Gating,
+    Projection,
+    Routing,
+    Unsupported,
+)
 from atom_plugin.quantised import Weight
+
+_SAMPLING_DTYPES = {
+    **dict.fromkeys(["temperature", "top_p", "min_p"], torch.float32),
+    **dict.fromkeys(["top_k", "seeds", "positions"], torch.int64),
+}
 
 
 class CpuBackend(interface.Backend):
@@ -27,19 +39,33 @@ class CpuBackend(interface.Backend):
         self.isa = self.library.isa
         self._arena = Arena()
 
-    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
+    def norm(
+        self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
+    ) -> interface.Norm:
         weight = weight.contiguous()
         dtype, width = abi.supported(weight.dtype), len(weight)
         bias = None if bias is None else bias.contiguous()
 
         def norm(out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
             tokens, heads = x.shape[0], max(x.shape[-1] // width, 1)
-            named = {"x": x, "residual": residual, "out": out}.items()
-            rows = (abi.rows(name, each, dtype, tokens, heads * width) for name, each in named)
-            gain = abi.pointer("weight", weight, dtype, width)
-            shift = None if bias is None else abi.pointer("bias", bias, dtype, width)
+
+            def rows(name: str, tensor: Tensor | None) -> abi.Rows:
+                return abi.rows(name, tensor, dtype, tokens, heads * width)
+
             self.library.call(
-                abi.Norm(abi.DTYPES[dtype], tokens, heads, width, gain, shift, eps, *rows)
+                abi.Norm(
+                    dtype=abi.DTYPES[dtype],
+                    tokens=tokens,
+                    heads=heads,
+                    width=width,
+                    weight=abi.pointer("weight", weight, dtype, width),
+                    bias=None if bias is None else abi.pointer("bias", bias, dtype, width),
+                    eps=eps,
+                    weight_offset=weight_offset,
+                    x=rows("x", x),
+                    residual=rows("residual", residual),
+                    out=rows("out", out),
+                )
             )
 
         return norm
@@ -47,8 +73,10 @@ class CpuBackend(interface.Backend):
     def linear(self, projection: Projection) -> interface.Linear:
         return Packed(self.library, self._arena, projection)
 
-    def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
-        return Packed(self.library, self._arena, gate, up)
+    def gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating = SILU
+    ) -> interface.Linear:
+        return Packed(self.library, self._arena, gate, up, gating=gating)
 
     def head_linear(self, weight: Tensor) -> interface.Linear:
         return Packed(self.library, self._arena, Projection(weight)).by_head
@@ -59,8 +87,12 @@ class CpuBackend(interface.Backend):
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         return Experts(self.library, self._arena, weights)
 
-    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
-        return Packed(self.library, self._arena, Projection(table, scale=logit_scale))
+    def vocabulary(
+        self, table: Weight, logit_scale: float = 1.0, soft_cap: float | None = None
+    ) -> interface.Vocabulary:
+        return Packed(
+            self.library, self._arena, Projection(table, scale=logit_scale), soft_cap=soft_cap
+        )
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
         return Attention(self.library, spec, sinks)
@@ -86,25 +118,33 @@ class _Sampler:
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = logits.new_empty(logits.shape)
-        rows = (abi.rows("logits", each, torch.float32, *logits.shape) for each in (logits, out))
-        self._library.call(abi.LogSoftmax(*logits.shape, *rows))
+        count, width = logits.shape
+        self._library.call(
+            abi.LogSoftmax(
+                rows=count,
+                width=width,
+                logits=abi.rows("logits", logits, torch.float32, count, width),
+                out=abi.rows("out", out, torch.float32, count, width),
+            )
+        )
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling, kept: Tensor | None = None) -> Tensor:
         count, width = logits.shape
         tokens = torch.empty(count, dtype=torch.int64)
-        reals = (sampling.temperature, sampling.top_p, sampling.min_p)
-        integers = (sampling.top_k, sampling.seeds, sampling.positions, tokens)
-        columns = [(each.float().contiguous(), torch.float32) for each in reals]
-        columns += [(each.long().contiguous(), torch.int64) for each in integers]
+        columns = {
+            name: getattr(sampling, name).to(dtype).contiguous()
+            for name, dtype in _SAMPLING_DTYPES.items()
+        }
         self._library.call(
             abi.Sample(
-                count,
-                width,
-                sampling.top_p_of_whole,
-                abi.rows("logits", logits, torch.float32, count, width),
-                abi.rows("kept", kept, torch.float32, count, width),
-                *(abi.pointer("a sampling parameter", *column, count) for column in columns),
+                rows=count,
+                width=width,
+                top_p_of_whole=sampling.top_p_of_whole,
+                logits=abi.rows("logits", logits, torch.float32, count, width),
+                kept=abi.rows("kept", kept, torch.float32, count, width),
+                tokens=tokens.data_ptr(),
+                **{name: abi.pointer(name, x, x.dtype, count) for name, x in columns.items()},
             )
         )
         return tokens

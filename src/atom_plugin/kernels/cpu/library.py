@@ -15,6 +15,7 @@ from atom_plugin.settings import ISAS
 class Library:
     def __init__(self, isa: str | None, threads: int, path: str | None = None) -> None:
         native = ctypes.CDLL(path or _installed_path())
+        abi.check_sizes(native)
         native.atom_tier.restype = ctypes.c_void_p
         tiers = {name: tier for name in ISAS if (tier := native.atom_tier(name.encode()))}
         if isa is not None and isa not in tiers:
@@ -73,7 +74,7 @@ class _Tape:
 
 
 def _call(arguments: ctypes.Structure) -> abi.Call:
-    return abi.Call(abi.OPS[type(arguments)], ctypes.addressof(arguments))
+    return abi.Call(op=abi.OPS[type(arguments)], arguments=ctypes.addressof(arguments))
 
 
 def _installed_path() -> str:

@@ -20,7 +20,12 @@ class Packed:
     """
 
     def __init__(
-        self, library: Library, arena: Arena, *parts: Projection, gating: Gating = SILU
+        self,
+        library: Library,
+        arena: Arena,
+        *parts: Projection,
+        gating: Gating = SILU,
+        soft_cap: float | None = None,
     ) -> None:
         self._library, first = library, parts[0].weight
         self.dtype = abi.supported(first.dtype)
@@ -31,9 +36,20 @@ class Packed:
         padded, dtype = outputs + -outputs % (abi.UNIT // len(parts)), abi.DTYPES[self.dtype]
         self._bias = self._interleaved_biases(parts, padded)
         self.weights = abi.Weights(
-            *(None, dtype, dtype, inputs, outputs, abi.CHUNK, len(parts) > 1),
-            None if self._bias is None else self._bias.data_ptr(),
-            *(parts[0].scale, gating.slope, gating.limit, gating.offset),
+            panels=None,
+            dtype=dtype,
+            element=dtype,
+            inputs=inputs,
+            outputs=outputs,
+            span=abi.CHUNK,
+            gated=len(parts) > 1,
+            bias=None if self._bias is None else self._bias.data_ptr(),
+            scale=parts[0].scale,
+            soft_cap=soft_cap or 0,
+            slope=gating.slope,
+            cubic=gating.cubic,
+            limit=gating.limit,
+            offset=gating.offset,
         )
         row_bytes = (inputs + -inputs % abi.CHUNK) * self.dtype.itemsize
         if isinstance(first, Quantised):
@@ -55,43 +71,54 @@ class Packed:
         tokens = token_ids.shape[0]
         ids = abi.indices("token_ids", token_ids, tokens)
         rows = abi.rows("out", out, self.dtype, tokens, self.inputs)
-        self._library.call(abi.Embed(self.weights, tokens, ids, rows))
+        self._library.call(abi.Embed(weights=self.weights, tokens=tokens, ids=ids, out=rows))
 
     def by_head(self, out: Tensor, x: Tensor) -> None:
         tokens, heads, size = x.shape[0], self.count, self.dtype.itemsize
-        rows = [
+        x_rows, out_rows = [
             abi.Rows(
-                abi.pointer(name, each, self.dtype, tokens, heads, width), each.stride(0) * size
+                data=abi.pointer(name, each, self.dtype, tokens, heads, width),
+                stride=each.stride(0) * size,
             )
             for name, each, width in (("x", x, self.inputs), ("out", out, self.outputs))
         ]
-        first = abi.Linear(self.weights, tokens, self.weights.dtype, *rows)
-        self._library.call(abi.HeadLinear(first, heads, x.stride(1) * size, out.stride(1) * size))
+        first = abi.Linear(
+            weights=self.weights,
+            tokens=tokens,
+            out_dtype=self.weights.dtype,
+            x=x_rows,
+            out=out_rows,
+        )
+        self._library.call(
+            abi.HeadLinear(
+                first=first, heads=heads, x_step=x.stride(1) * size, out_step=out.stride(1) * size
+            )
+        )
 
     def _describe(self, weight: Quantised, partner: Any) -> int:
         """Tells `weights` the format, and returns the bytes that one output takes."""
-        rounding, inputs = weight.rounding, self.inputs
+        input_quant, inputs = weight.input_quant, self.inputs
         for group in weight.groups:
             if group % abi.CHUNK:
                 raise Unsupported(f"the cpu back end takes groups in multiples of {abi.CHUNK}")
         self.weights.element = abi.ELEMENTS[weight.element]
         self.weights.span = span = math.gcd(weight.group or 0, abi.MAX_SPAN)
-        if rounding:
+        if input_quant:
             static = None
             if weight.input_scale is not None:
                 self._static = torch.maximum(weight.input_scale, partner.input_scale).view(-1)
                 static = abi.pointer("input_scales", self._static, torch.float32, self.count)
-            self.weights.rounding = abi.Rounding(
-                abi.ELEMENTS[rounding.element],
-                rounding.group or inputs,
-                rounding.power_of_two,
-                static,
+            self.weights.input_quant = abi.InputQuant(
+                element=abi.ELEMENTS[input_quant.element],
+                group=input_quant.group or inputs,
+                power_of_two=input_quant.power_of_two,
+                scale=static,
             )
         codes = (inputs + -inputs % abi.CHUNK) // weight.element.per_byte
         return codes + -(-inputs // span) * weight.scales.itemsize
 
     def _pack(self, panels: Tensor, matrix: Weight, is_up: int) -> None:
-        call = abi.Pack(self.weights, is_up=is_up)
+        call = abi.Pack(weights=self.weights, is_up=is_up)
         call.weights.panels = panels.data_ptr()
         if isinstance(matrix, Tensor):
             source = matrix.contiguous()
@@ -112,7 +139,13 @@ class Packed:
         x_rows = abi.rows("x", x, self.dtype, tokens, self.inputs)
         out_rows = abi.rows("out", out, out_dtype, tokens, self.outputs)
         self._library.call(
-            abi.Linear(self.weights, tokens, abi.DTYPES[out_dtype], x_rows, out_rows)
+            abi.Linear(
+                weights=self.weights,
+                tokens=tokens,
+                out_dtype=abi.DTYPES[out_dtype],
+                x=x_rows,
+                out=out_rows,
+            )
         )
 
     def _interleaved_biases(self, parts: tuple[Projection, ...], padded: int) -> Tensor | None:

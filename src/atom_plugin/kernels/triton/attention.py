@@ -35,7 +35,7 @@ class CacheWriter:
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        rotary: Tensor | None,
+        cos_sin: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
     ) -> None:
@@ -43,13 +43,25 @@ class CacheWriter:
         if tokens > step.limits.tokens:
             raise ValueError(f"{tokens} tokens exceed {step.limits}")
         rows = max(1, 2048 // self._columns)
-        half = 0 if rotary is None else rotary.shape[1] // 2
+        half = 0 if cos_sin is None else cos_sin.shape[1] // 2
         kv_programs = cdiv(tokens * spec.kv_heads, rows)
         q_programs = cdiv(tokens * spec.heads, rows) if half else 0
         kernels.rotate_and_cache[(kv_programs + q_programs,)](
-            *(q, k, v, rotary, cache.keys, cache.values, step.positions, step.slots),
-            *(tokens, kv_programs, q.stride(0), k.stride(0), 0 if v is None else v.stride(0)),
-            *(cache.keys.stride()[:3], cache.values.stride()[:3]),
+            q,
+            k,
+            v,
+            cos_sin,
+            cache.keys,
+            cache.values,
+            step.positions,
+            step.slots,
+            tokens,
+            kv_programs,
+            q.stride(0),
+            k.stride(0),
+            0 if v is None else v.stride(0),
+            cache.keys.stride()[:3],
+            cache.values.stride()[:3],
             *spec.cache_scales,
             LATENT=spec.latent or 0,
             HEADS=spec.heads,
@@ -66,7 +78,7 @@ class CacheWriter:
     def _splits(self, step: DevicePlan, programs: int) -> int:
         """Depends on no sequence's length, since a graph replays it for all of them."""
         spec, context = self._spec, step.limits.context
-        longest = min(context, spec.window or context, spec.top or context)
+        longest = min(context, spec.sliding_window or context, spec.index_topk or context)
         wanted = self._gpu.compute_units * PROGRAMS_PER_UNIT // programs
         return max(1, min(wanted, cdiv(longest, _FEWEST_KEYS_PER_SPLIT), _MOST_SPLITS))
 
@@ -83,7 +95,11 @@ class CacheWriter:
         if splits > 1:
             columns = min(_MERGED_COLUMNS, dot_size(self._spec.value_dim))
             kernels.merge[step.sequences, self._spec.heads, cdiv(self._spec.value_dim, columns)](
-                *(out, *partials.values(), step.query_start, splits, out.stride(0)),
+                out,
+                *partials.values(),
+                step.query_start,
+                splits,
+                out.stride(0),
                 HEAD_DIM=self._spec.value_dim,
                 MOST_SPLITS=_MOST_SPLITS,
                 COLUMNS=columns,
@@ -97,8 +113,10 @@ class TritonAttention(CacheWriter):
         """`pack` asks for AITER's shuffled cache: no window, and heads that are a power of two."""
         if spec.head_dim > _LARGEST_HEAD:
             raise interface.Unsupported(f"heads of {spec.head_dim} exceed {_LARGEST_HEAD} features")
-        if spec.latent is not None or spec.top:
-            raise interface.Unsupported("only latent attention is sparse, and it has no sinks")
+        if spec.latent is not None or spec.index_topk:
+            raise interface.Unsupported(
+                "only latent attention is sparse, and it has no sinks or soft cap"
+            )
         super().__init__(spec, gpu, pack)
         self._sinks = None if sinks is None else sinks.to(gpu.device) * math.log2(math.e)
         self._group = spec.heads // spec.kv_heads
@@ -138,7 +156,8 @@ class TritonAttention(CacheWriter):
             "HEAD_DIM": spec.head_dim,
             "BLOCK_SIZE": cache.keys.shape[2],
             "PACK": self._pack,
-            "WINDOW": spec.window,
+            "WINDOW": spec.sliding_window,
+            "SOFT_CAP": spec.soft_cap * math.log2(math.e) if spec.soft_cap else None,
             "COLUMNS": self._columns,
         }
         if step.max_query_len > 1:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from atom_plugin.kernels.triton.code_kernels import decode_fp8, encode_fp8
+from atom_plugin.kernels.triton.dense_kernels import soft_cap
 
 # Stands for -inf as a running maximum, where -inf minus -inf would give NaN.
 _LOWEST = tl.constexpr(-1e30)
@@ -57,7 +58,7 @@ def rotate_and_cache(
     q,
     k,
     v,
-    rotary,
+    cos_sin,
     keys,
     values,
     positions,
@@ -101,8 +102,8 @@ def rotate_and_cache(
         else:
             key_to += offset * PACK
             value_to = value_to + (offset // PACK * HEAD_DIM + feature) * PACK + offset % PACK
-        if rotary is not None:
-            angles = rotary + tl.load(positions + token, live, other=0) * (2 * HALF)
+        if cos_sin is not None:
+            angles = cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF)
             turned_to, turned_from = key_to + LATENT, key_from + LATENT
             _rotate(
                 turned_to,
@@ -122,12 +123,12 @@ def rotate_and_cache(
         if v is not None:
             value = tl.load(v + token * v_stride + head * HEAD_DIM + feature, inside)
             _write(value_to, value, value_scale, inside)
-    elif rotary is not None:
+    elif cos_sin is not None:
         row = ((program - kv_programs) * ROWS + tl.arange(0, ROWS))[:, None]
         token = (row // HEADS).to(tl.int64)
         live = tl.load(slots + token, token < tokens, other=-1) >= 0
         query = q + token * q_stride + row % HEADS * HEAD_DIM + LATENT
-        angles = rotary + tl.load(positions + token, live, other=0) * (2 * HALF)
+        angles = cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF)
         _rotate(query, query, angles, live, 1.0, HALF, HALF_COLUMNS, BLOCK_SIZE, None)
 
 
@@ -187,6 +188,7 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     PACK: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     CAUSAL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -233,7 +235,10 @@ def _attend(
                 seen = seen & (at[None, :] > position[:, None] - WINDOW)
         else:
             seen = at[None, :] < end
-        score = tl.where(seen, tl.dot(query, key, input_precision="ieee") * scale, -float("inf"))
+        score = tl.dot(query, key, input_precision="ieee") * scale
+        if SOFT_CAP is not None:
+            score = soft_cap(score, SOFT_CAP)
+        score = tl.where(seen, score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         weight, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = tl.dot(weight.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
@@ -265,6 +270,7 @@ def prefill(
     BLOCK_SIZE: tl.constexpr,
     PACK: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -312,6 +318,7 @@ def prefill(
             BLOCK_SIZE,
             PACK,
             WINDOW,
+            SOFT_CAP,
             True,
             ROWS,
             KEYS,
@@ -344,6 +351,7 @@ def decode(
     BLOCK_SIZE: tl.constexpr,
     PACK: tl.constexpr,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -385,6 +393,7 @@ def decode(
             BLOCK_SIZE,
             PACK,
             WINDOW,
+            SOFT_CAP,
             False,
             ROWS,
             KEYS,

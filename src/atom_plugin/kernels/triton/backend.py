@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing
+from atom_plugin.kernels.interface import SILU, ExpertWeights, Gating, Projection, Routing
 from atom_plugin.kernels.triton import dense_kernels as kernels
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.latent import TritonIndexer, TritonLatentAttention
@@ -29,7 +29,9 @@ class TritonBackend(interface.Backend):
         self._gpu = gpu
         self.device, self.isa = gpu.device, gpu.arch
 
-    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
+    def norm(
+        self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
+    ) -> interface.Norm:
         weight, width = weight.to(self.device).contiguous(), len(weight)
         bias = None if bias is None else bias.to(self.device).contiguous()
         if width > _WIDEST_NORM:
@@ -41,7 +43,15 @@ class TritonBackend(interface.Backend):
             strides = out.stride(0), x.stride(0), 0 if residual is None else residual.stride(0)
             heads = x.shape[1] // width
             kernels.add_norm[(cdiv(x.shape[0] * heads, rows),)](
-                *(out, x, residual, weight, bias, x.shape[0], *strides, eps),
+                out,
+                x,
+                residual,
+                weight,
+                bias,
+                x.shape[0],
+                *strides,
+                eps,
+                WEIGHT_OFFSET=weight_offset,
                 HEADS=heads,
                 WIDTH=width,
                 ROWS=rows,
@@ -66,11 +76,17 @@ class TritonBackend(interface.Backend):
 
         return linear
 
-    def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
-        return self.gated(self.linear(side_by_side(gate, up)), len(gate.weight))
+    def gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating = SILU
+    ) -> interface.Linear:
+        return self.gated(self.linear(side_by_side(gate, up)), len(gate.weight), gating)
 
-    def gated(self, project: interface.Linear, width: int) -> interface.Linear:
+    def gated(
+        self, project: interface.Linear, width: int, gating: Gating = SILU
+    ) -> interface.Linear:
         """`project` gives the gate, and then what it gates."""
+        if gating != Gating(gating.slope, cubic=gating.cubic):
+            raise interface.Unsupported("only experts have a clamp or an offset")
         columns = min(_ELEMENTS, next_power_of_2(width))
         rows = _ELEMENTS // columns
 
@@ -78,8 +94,16 @@ class TritonBackend(interface.Backend):
             tokens = x.shape[0]
             both = x.new_empty((tokens, 2 * width))
             project(both, x)
-            kernels.silu_gate[cdiv(tokens, rows), cdiv(width, columns)](
-                out, both, tokens, out.stride(0), WIDTH=width, ROWS=rows, COLUMNS=columns
+            kernels.gate_and_mul[cdiv(tokens, rows), cdiv(width, columns)](
+                out,
+                both,
+                tokens,
+                out.stride(0),
+                SLOPE=gating.slope,
+                CUBIC=gating.cubic,
+                WIDTH=width,
+                ROWS=rows,
+                COLUMNS=columns,
             )
 
         return gated_linear
@@ -98,11 +122,13 @@ class TritonBackend(interface.Backend):
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         return TritonExperts(weights, self._gpu)
 
-    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
-        return _Vocabulary(Matrix(table, self._gpu), logit_scale)
+    def vocabulary(
+        self, table: Weight, logit_scale: float = 1.0, soft_cap: float | None = None
+    ) -> interface.Vocabulary:
+        return _Vocabulary(Matrix(table, self._gpu), logit_scale, soft_cap)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
-        if spec.latent is not None and sinks is None:
+        if spec.latent is not None and sinks is None and not spec.soft_cap:
             return TritonLatentAttention(spec, self._gpu)
         return TritonAttention(spec, self._gpu, sinks=sinks)
 
@@ -121,8 +147,8 @@ def side_by_side(gate: Projection, up: Projection) -> Projection:
 
 
 class _Vocabulary:
-    def __init__(self, table: Matrix, scale: float) -> None:
-        self._table, self._scale = table, scale
+    def __init__(self, table: Matrix, scale: float, soft_cap: float | None) -> None:
+        self._table, self._scale, self._soft_cap = table, scale, soft_cap
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
         table = self._table.weight
@@ -132,4 +158,4 @@ class _Vocabulary:
             torch.index_select(table, 0, token_ids, out=out)
 
     def logits(self, out: Tensor, x: Tensor) -> None:
-        self._table.project(out, x, scale=self._scale)
+        self._table.project(out, x, scale=self._scale, soft_cap=self._soft_cap)

@@ -6,6 +6,15 @@ import triton.language as tl
 from atom_plugin.kernels.triton.code_kernels import multiply
 
 
+@triton.jit
+def soft_cap(x, CAP: tl.constexpr):
+    """CAP * tanh(x / CAP). Near zero the exponential would cancel, so a series takes over."""
+    z = x * (1 / CAP)
+    squared = z * z
+    series = (((62 / 2835 * squared - 17 / 315) * squared + 2 / 15) * squared - 1 / 3) * squared + 1
+    return tl.where(squared < 0.09, x * series, CAP - 2 * CAP / (1 + tl.exp(2 * z)))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def add_norm(
     out,
@@ -18,6 +27,7 @@ def add_norm(
     x_stride,
     residual_stride,
     eps,
+    WEIGHT_OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -38,6 +48,8 @@ def add_norm(
         value = tl.where(inside, value - (tl.sum(value, 1) / WIDTH)[:, None], 0.0)
     scale = tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None]
     gain = tl.load(weight + feature, feature < WIDTH).to(tl.float32)
+    if WEIGHT_OFFSET != 0:
+        gain += WEIGHT_OFFSET
     value = value * scale * gain
     if bias is not None:
         value += tl.load(bias + feature, feature < WIDTH).to(tl.float32)
@@ -45,8 +57,16 @@ def add_norm(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def silu_gate(
-    out, both, tokens, out_stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+def gate_and_mul(
+    out,
+    both,
+    tokens,
+    out_stride,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     """`both` is dense [tokens, 2 * WIDTH]: the gate, then what it gates."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
@@ -54,7 +74,10 @@ def silu_gate(
     inside = (row < tokens) & (column < WIDTH)
     at = both + row * (2 * WIDTH) + column
     gate, up = tl.load(at, inside).to(tl.float32), tl.load(at + WIDTH, inside).to(tl.float32)
-    tl.store(out + row * out_stride + column, gate / (1 + tl.exp(-gate)) * up, inside)
+    steepness = SLOPE
+    if CUBIC != 0:
+        steepness = SLOPE + CUBIC * gate * gate
+    tl.store(out + row * out_stride + column, gate / (1 + tl.exp(-steepness * gate)) * up, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -68,6 +91,7 @@ def project(
     scale,
     matrix,
     scales,
+    SOFT_CAP: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ELEMENT: tl.constexpr,
@@ -86,4 +110,7 @@ def project(
     if bias is not None:
         total += tl.load(bias + read).to(tl.float32)[None, :]
     inside = (row < tokens) & (column < OUTPUTS)[None, :]
-    tl.store(out + row * out_stride + column[None, :], total * scale, inside)
+    total *= scale
+    if SOFT_CAP is not None:
+        total = soft_cap(total, SOFT_CAP)
+    tl.store(out + row * out_stride + column[None, :], total, inside)

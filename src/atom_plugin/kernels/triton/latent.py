@@ -21,7 +21,7 @@ _INDEX_KEYS = 32
 
 class TritonLatentAttention(CacheWriter):
     def __init__(self, spec: AttentionSpec, gpu: Gpu) -> None:
-        if spec.value_dim > _LARGEST_LATENT or spec.kv_heads > 1 or spec.window:
+        if spec.value_dim > _LARGEST_LATENT or spec.kv_heads > 1 or spec.sliding_window:
             raise interface.Unsupported(f"it takes one latent of up to {_LARGEST_LATENT}, whole")
         super().__init__(spec, gpu)
 
@@ -40,14 +40,22 @@ class TritonLatentAttention(CacheWriter):
         splits = self._splits(step, math.prod(grid)) if step.max_query_len == 1 else 1
         partials = self._partials(out, step.sequences, splits)
         kernels.attend_latent[(*grid, splits)](
-            *(out, q, cache.keys, selected, *step.layout, out.stride(0), q.stride(0)),
-            *(0 if selected is None else selected.stride(0), cache.keys.stride()[:3]),
-            *(spec.scale * self._key_scale * math.log2(math.e), self._value_scale),
+            out,
+            q,
+            cache.keys,
+            selected,
+            *step.layout,
+            out.stride(0),
+            q.stride(0),
+            0 if selected is None else selected.stride(0),
+            cache.keys.stride()[:3],
+            spec.scale * self._key_scale * math.log2(math.e),
+            self._value_scale,
             **partials,
             HEADS=spec.heads,
             LATENT=spec.value_dim,
             REST=rest,
-            TOP=spec.top,
+            TOP=spec.index_topk,
             BLOCK_SIZE=cache.keys.shape[2],
             ROWS=tile.rows,
             KEYS=tile.columns,
@@ -75,11 +83,19 @@ class TritonIndexer(CacheWriter):
         for first in range(0, tokens, wave):
             count = min(wave, tokens - first)
             kernels.rank_keys[count, min(splits, cdiv(longest, _INDEX_KEYS))](
-                *(ranks, q, weights, cache.keys, *step.layout, first),
-                *(longest, q.stride(0), weights.stride(0), cache.keys.stride()[:3]),
+                ranks,
+                q,
+                weights,
+                cache.keys,
+                *step.layout,
+                first,
+                longest,
+                q.stride(0),
+                weights.stride(0),
+                cache.keys.stride()[:3],
                 HEADS=spec.heads,
                 WIDTH=spec.head_dim,
-                TOP=spec.top,
+                TOP=spec.index_topk,
                 BLOCK_SIZE=cache.keys.shape[2],
                 ROWS=dot_size(spec.heads),
                 KEYS=_INDEX_KEYS,
@@ -87,7 +103,12 @@ class TritonIndexer(CacheWriter):
                 num_stages=1,
             )
             kernels.keep_best[(count,)](
-                *(selected, ranks, *step.layout, first, selected.stride(0), longest),
-                TOP=spec.top,
-                KEYS=min(1024, max(256, dot_size(spec.top or 1))),
+                selected,
+                ranks,
+                *step.layout,
+                first,
+                selected.stride(0),
+                longest,
+                TOP=spec.index_topk,
+                KEYS=min(1024, max(256, dot_size(spec.index_topk or 1))),
             )

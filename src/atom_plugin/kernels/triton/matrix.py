@@ -11,7 +11,7 @@ from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.triton import code_kernels, dense_kernels
 from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, Tile, tiles_for
-from atom_plugin.quantised import Element, Quantised, Rounding, Weight
+from atom_plugin.quantised import Element, InputQuant, Quantised, Weight
 
 _ELEMENTS = 2048  # what one program rounds, where groups are shorter than this
 
@@ -21,13 +21,13 @@ class Matrix:
         self.weight = weight.to(gpu.device)
         self.outputs, self.inputs = weight.shape[-2:]
         self._tiles = tiles_for(gpu.arch)
-        depth, self.rounding, self.static_scales = 128 // weight.dtype.itemsize, None, None
+        depth, self.input_quant, self.static_scales = 128 // weight.dtype.itemsize, None, None
         self.arguments: dict[str, Any] = {"INPUTS": self.inputs, "OUTPUTS": self.outputs}
         if isinstance(self.weight, Quantised):
             coded = self.weight
             if (coded.group or 0) % SMALLEST_DOT:
                 raise Unsupported(f"groups of {coded.group} are no multiple of {SMALLEST_DOT}")
-            depth, self.rounding = math.gcd(depth, coded.group or 0), coded.rounding
+            depth, self.input_quant = math.gcd(depth, coded.group or 0), coded.input_quant
             self.static_scales = coded.input_scale
             self.arguments |= {"matrix": coded.codes, "scales": coded.scales}
             self.arguments |= {"ELEMENT": coded.element.name, "GROUP": coded.group or self.inputs}
@@ -46,25 +46,37 @@ class Matrix:
 
     def rounded(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
         """Static scales differ by expert, so given each pair's, the result has a row a pair."""
-        if self.rounding is None:
+        if self.input_quant is None:
             return x
         by_pair = experts is not None and self.static_scales is not None
         out = x.new_empty(
             (experts.numel() if experts is not None and by_pair else len(x), self.inputs)
         )
-        round_rows(out, x, self.rounding, self.static_scales, experts if by_pair else None)
+        round_rows(out, x, self.input_quant, self.static_scales, experts if by_pair else None)
         return out
 
     def project(
-        self, out: Tensor, x: Tensor, bias: Tensor | None = None, scale: float = 1.0
+        self,
+        out: Tensor,
+        x: Tensor,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        soft_cap: float | None = None,
     ) -> None:
         tokens, tile = x.shape[0], self.tile(self._tiles.head)
         if not tokens:
             return
         x, rows = self.rounded(x), SMALLEST_DOT if tokens <= SMALLEST_DOT else tile.rows
         dense_kernels.project[cdiv(tokens, rows), cdiv(self.outputs, tile.columns)](
-            *(out, x, bias, tokens, out.stride(0), x.stride(0), float(scale)),
+            out,
+            x,
+            bias,
+            tokens,
+            out.stride(0),
+            x.stride(0),
+            float(scale),
             **self.arguments,
+            SOFT_CAP=soft_cap,
             ROWS=rows,
             COLUMNS=tile.columns,
             num_warps=tile.warps,
@@ -75,24 +87,30 @@ class Matrix:
 def round_rows(
     out: Tensor,
     x: Tensor,
-    rounding: Rounding,
+    input_quant: InputQuant,
     static_scales: Tensor | None,
     experts: Tensor | None = None,
     out_scales: Tensor | None = None,
 ) -> None:
     width = x.shape[1]
-    group = rounding.group or width
+    group = input_quant.group or width
     columns = next_power_of_2(group)
     groups = max(1, _ELEMENTS // columns)
     gain = 0.5 if out.dtype == torch.float8_e4m3fnuz else 1.0  # its values are half of OCP's
     code_kernels.round_rows[len(out), cdiv(width, group * groups)](
-        *(out, out_scales, x, static_scales, experts, x.stride(0), gain),
+        out,
+        out_scales,
+        x,
+        static_scales,
+        experts,
+        x.stride(0),
+        gain,
         COPIES=len(out) // len(x),
         WIDTH=width,
         GROUP=group,
-        GRID=rounding.element.value,
-        IS_FP4=rounding.element is Element.FP4,
-        POWER_OF_TWO=rounding.power_of_two,
+        GRID=input_quant.element.value,
+        IS_FP4=input_quant.element is Element.FP4,
+        POWER_OF_TWO=input_quant.power_of_two,
         GROUPS=groups,
         COLUMNS=columns,
         num_warps=min(16, max(4, columns // 1024)),

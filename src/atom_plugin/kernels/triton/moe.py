@@ -8,7 +8,13 @@ from triton import cdiv, next_power_of_2
 
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
+from atom_plugin.kernels.interface import (
+    ExpertChoice,
+    ExpertWeights,
+    Projection,
+    Routing,
+    Unsupported,
+)
 from atom_plugin.kernels.triton import moe_kernels as kernels
 from atom_plugin.kernels.triton.matrix import Matrix
 from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, tiles_for
@@ -21,21 +27,28 @@ class TritonRouter:
     ) -> None:
         self._table, self._routing = table, routing
         self._biases = [
-            None if each is None else each.to(gpu.device) for each in (bias, routing.sigmoid_bias)
+            None if each is None else each.to(gpu.device)
+            for each in (bias, routing.correction_bias)
         ]
 
-    def __call__(self, choice: Choice, x: Tensor) -> None:
+    def __call__(self, choice: ExpertChoice, x: Tensor) -> None:
         routing, (scores, ids, weights) = self._routing, choice
         self._table.logits(scores, x)
         kernels.route[(x.shape[0],)](
-            *(ids, weights, scores, *self._biases),
-            *(ids.stride(0), weights.stride(0), scores.stride(0), float(routing.scale)),
+            ids,
+            weights,
+            scores,
+            *self._biases,
+            ids.stride(0),
+            weights.stride(0),
+            scores.stride(0),
+            float(routing.scale),
             EXPERTS=scores.shape[1],
-            CHOSEN=routing.chosen,
+            CHOSEN=routing.top_k,
             SHARED=routing.shared,
-            NORMALISE=routing.normalise,
-            GROUPS=routing.groups,
-            GROUPS_KEPT=routing.groups_kept,
+            NORMALISE=routing.renormalize,
+            GROUPS=routing.n_group,
+            GROUPS_KEPT=routing.topk_group,
             COLUMNS=next_power_of_2(scores.shape[1]),
             SLOTS=next_power_of_2(routing.slots),
             num_warps=1,
@@ -55,10 +68,12 @@ class TritonExperts:
         self._gate_up = Matrix(combine([gate.weight, up.weight], alternating), gpu), biases
         biases = None if down.bias is None else down.bias.to(gpu.device).contiguous()
         self._down = Matrix(down.weight, gpu), biases
+        if weights.gating.cubic:
+            raise Unsupported("its experts have no GELU")
         self._gating, self._tile = weights.gating, tiles_for(gpu.arch).experts
         self._experts = torch.arange(len(down.weight) + 1, dtype=torch.int32, device=gpu.device)
 
-    def __call__(self, out: Tensor, x: Tensor, choice: Choice) -> None:
+    def __call__(self, out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
         (tokens, slots), (count, hidden, inner) = choice.ids.shape, self._down[0].weight.shape
         if not tokens:
             return
@@ -72,7 +87,13 @@ class TritonExperts:
             x, tile = matrix.rounded(x, chosen), matrix.tile(self._tile)
             rows = SMALLEST_DOT if len(pairs) <= SMALLEST_DOT * count else tile.rows
             kernels.project_pairs[len(pairs) // rows + count, cdiv(matrix.outputs, tile.columns)](
-                *(out, x, biases, weights, pairs, starts, x.stride(0)),
+                out,
+                x,
+                biases,
+                weights,
+                pairs,
+                starts,
+                x.stride(0),
                 *map(float, (gating.slope, gating.limit, gating.offset)),
                 **matrix.arguments,
                 EXPERTS=count,

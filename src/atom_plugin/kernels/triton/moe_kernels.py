@@ -21,7 +21,7 @@ def route(
     weights,
     scores,
     bias,
-    sigmoid_bias,
+    correction_bias,
     ids_stride,
     weights_stride,
     scores_stride,
@@ -41,12 +41,12 @@ def route(
     key = tl.load(scores + token * scores_stride + expert, allowed, other=-float("inf"))
     if bias is not None:
         key += tl.load(bias + expert, allowed, other=0.0).to(tl.float32)
-    if sigmoid_bias is None:
+    if correction_bias is None:
         weight = tl.exp(key - tl.max(key, 0))
         weight /= tl.sum(weight, 0)
     else:
         weight = 1 / (1 + tl.exp(-key))
-        key = weight + tl.load(sigmoid_bias + expert, allowed, other=0.0)
+        key = weight + tl.load(correction_bias + expert, allowed, other=0.0)
     key = tl.where(key > _LOWEST, key, _LOWEST)  # so that NaN too has a place in the order
 
     if GROUPS > 1:
@@ -55,7 +55,7 @@ def route(
             within = group == each
             first = expert == _first_best(key, within, expert)
             second = tl.max(tl.where(within & ~first, key, _LOWEST), 0)
-            if sigmoid_bias is None:
+            if correction_bias is None:
                 second = 0.0
             merit = tl.where(within, tl.sum(tl.where(first, key, 0.0), 0) + second, merit)
         passed_over = allowed

@@ -1,4 +1,4 @@
-// What crosses between Python and C. abi.py mirrors it field for field.
+// What crosses between Python and C. abi.py mirrors it, and checks the sizes at load.
 // Python checks shapes, dtypes and strides. Indices change on every replay, so the ops check those.
 #pragma once
 #include <stdint.h>
@@ -34,7 +34,7 @@ typedef struct {
     i64 element;  // F32 leaves it as it is
     i64 group, power_of_two;
     const float *scale;  // NULL, unless it is static
-} Rounding;
+} InputQuant;
 
 typedef struct {
     char *panels;
@@ -42,9 +42,9 @@ typedef struct {
     i64 inputs, outputs, span;
     i64 gated;    // each unit is a gate panel, then an up panel
     float *bias;  // in the panels' order, or NULL
-    double scale;                 // on a plain output
-    double slope, limit, offset;  // of the gate
-    Rounding rounding;
+    double scale, soft_cap;              // on a plain output; a cap of 0 is none
+    double slope, cubic, limit, offset;  // of the gate
+    InputQuant input_quant;
     i64 bytes;  // of the panels
 } Weights;
 
@@ -75,14 +75,14 @@ typedef struct {
 typedef struct {
     i64 dtype, tokens, heads, width;  // a row is `heads` times `width`
     const void *weight, *bias;  // the bias makes it a layer norm, and may be NULL
-    double eps;
+    double eps, weight_offset;
     Rows x, residual, out;  // the residual may be NULL
 } Norm;
 
 typedef struct {
-    i64 tokens, experts, chosen, shared, groups, groups_kept, normalise;
+    i64 tokens, experts, top_k, shared, n_group, topk_group, renormalize;
     double scale;
-    const float *sigmoid_bias;  // NULL for a softmax
+    const float *correction_bias;  // NULL for a softmax
     Rows scores, ids, weights;  // fp32, int32 and fp32
 } Route;
 
@@ -106,11 +106,12 @@ typedef struct {
 
 typedef struct {
     i64 dtype, cache_dtype, heads, kv_heads, head_dim, value_dim;
-    i64 window, top;  // 0 is none
+    i64 sliding_window, index_topk;  // 0 is none
     double scale, key_scale, value_scale;
     i64 blocks, block_size;
     Pages keys, values;
     const Step *step;
+    double soft_cap;  // 0 is none
 } Layer;
 
 typedef struct {
@@ -118,7 +119,7 @@ typedef struct {
     i64 tokens;
     Rows q, k, v;  // v is NULL if k holds it
     const float *angles;  // or NULL
-    i64 angle_rows, angle_width, first_rotated;
+    i64 angle_rows, angle_width, rope_start;
 } RotateAndCache;
 
 typedef struct {
@@ -159,4 +160,6 @@ typedef Error (*Op)(const void *arguments);
 
 // The ops of one instruction set, or NULL if this CPU lacks it.
 EXPORT const Op *atom_tier(const char *isa);
+// The size of an op's arguments. For OPS, that of a Step, which they only point to.
+EXPORT i64 atom_size_of(i64 op);
 EXPORT Error atom_run(const Op *tier, i64 threads, const Call *calls, i64 count);

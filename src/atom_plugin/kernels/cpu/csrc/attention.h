@@ -44,10 +44,10 @@ INLINE char *head_of(const Attention *job, const Group *group, Rows rows, i64 r,
            head * width * size_of(layer->dtype);
 }
 
-// Positions, or with a top, places in the token's selection.
+// Positions, or with an index_topk, places in the token's selection.
 INLINE Range visible_from(const Layer *layer, i64 position) {
-    if (layer->top) return (Range){0, min(position + 1, layer->top)};
-    return (Range){layer->window ? max(position + 1 - layer->window, 0) : 0, position + 1};
+    if (layer->index_topk) return (Range){0, min(position + 1, layer->index_topk)};
+    return (Range){layer->sliding_window ? max(position + 1 - layer->sliding_window, 0) : 0, position + 1};
 }
 
 // The keys that any of these rows can see.
@@ -99,6 +99,10 @@ static void attend_tile(const Attention *job, const Group *group, Range rows, co
     score_keys(layer, scores, queries, height, segment, count, lines);
 
     const float scale = layer->scale * layer->key_scale;
+    if (layer->soft_cap)  // The scores are not scaled yet, so neither is their cap.
+        for (i64 r = 0; r < height; r++)
+            for (i64 i = 0; i < count; i += LANES)
+                store(scores[r] + i, soft_cap(load(scores[r] + i), layer->soft_cap / scale));
     i64 position = group->first_position + rows.first / job->heads_per_kv;
     // Apart, so that no row waits for its own peak.
     float peaks[TILE_ROWS];
@@ -156,7 +160,7 @@ static void locate(const Attention *job, const Group *group, SegmentRows *rows, 
     const Layer *layer = &job->call->layer;
     const Range keys = visible(job, group, group->rows);
     const i64 sequence = group->sequence, head = group->kv_head;
-    if (!layer->top) return locate_segment(rows, layer, sequence, head, segment, keys);
+    if (!layer->index_topk) return locate_segment(rows, layer, sequence, head, segment, keys);
     const i64 token = group->first_token + group->rows.first / job->heads_per_kv;
     const int32_t *selected = (const int32_t *)row(job->call->selected, token);
     locate_selected(rows, layer, sequence, head, segment, selected, keys.end);
@@ -278,7 +282,7 @@ typedef struct {
 
 // How many of a sequence's rows may be grouped. Tokens that select their keys have none in common.
 INLINE i64 rows_alike(const Layer *layer, Sequence sequence) {
-    return (layer->top ? 1 : sequence.tokens) * layer->heads / layer->kv_heads;
+    return (layer->index_topk ? 1 : sequence.tokens) * layer->heads / layer->kv_heads;
 }
 
 static Error survey_step(const Attend *call, Survey *survey) {
@@ -290,12 +294,12 @@ static Error survey_step(const Attend *call, Survey *survey) {
         if (!sequence.tokens) continue;
         Range keys = {visible_from(layer, sequence.cached).first,
                       visible_from(layer, sequence.cached + sequence.tokens - 1).end};
-        error = layer->top ? check_selected(layer, s, sequence, call->selected)
+        error = layer->index_topk ? check_selected(layer, s, sequence, call->selected)
                            : check_blocks(layer, s, keys);
         if (error) return error;
         Range segments = segments_of(keys);
         i64 groups = ceil_div(rows_alike(layer, sequence), GROUP_ROWS) * layer->kv_heads;
-        survey->groups += groups * (layer->top ? sequence.tokens : 1);
+        survey->groups += groups * (layer->index_topk ? sequence.tokens : 1);
         survey->most_tokens = max(survey->most_tokens, sequence.tokens);
         survey->most_segments = max(survey->most_segments, segments.end - segments.first);
     }

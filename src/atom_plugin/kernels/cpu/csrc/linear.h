@@ -69,6 +69,7 @@ static void stage_tile(const void *job, i64 task) {
 INLINE void finish_row_as(const int dtype, const bool gated, const Weights *w, char *out,
                           const float *sums, Range columns) {
     const float *bias = w->bias, scale = w->scale, slope = w->slope, offset = w->offset;
+    const float cubic = w->cubic, cap = w->soft_cap;
     const vec limit = splat(w->limit);
     const i64 outputs = w->outputs;
     for (i64 panel = columns.first; panel < columns.end; panel += gated ? UNIT : PANEL)
@@ -80,9 +81,10 @@ INLINE void finish_row_as(const int dtype, const bool gated, const Weights *w, c
                 vec up = load(sums + column - columns.first + PANEL);
                 if (bias) up += load(bias + column + PANEL);
                 y = smaller(limit, y), up = smaller(limit, larger(-limit, up));
-                y = y / (1 + exponential(-slope * y)) * (up + offset);
+                vec steepness = cubic ? slope + cubic * y * y : splat(slope);
+                y = y / (1 + exponential(-steepness * y)) * (up + offset);
             } else {
-                y *= scale;
+                y = cap ? soft_cap(y * scale, cap) : y * scale;
             }
             put(dtype, out, (gated ? panel / 2 : panel) + lane, outputs, y);
         }

@@ -2,6 +2,11 @@
 #pragma once
 #include "convert.h"
 
+INLINE vec gain_at(const i64 dtype, const Norm *call, i64 i) {
+    vec weight = get(dtype, call->weight, i, call->width);
+    return call->weight_offset ? weight + (float)call->weight_offset : weight;
+}
+
 static void layer_norm(const Norm *call, char *out, const char *x) {
     const i64 dtype = call->dtype, width = call->width;
     vec sum = {0}, squares = {0};
@@ -13,7 +18,7 @@ static void layer_norm(const Norm *call, char *out, const char *x) {
     }
     float scale = 1 / sqrtf(sum_of(squares) / width + (float)call->eps);
     for (i64 i = 0; i < width; i += LANES) {
-        vec scaled = (get(dtype, x, i, width) - mean) * scale * get(dtype, call->weight, i, width);
+        vec scaled = (get(dtype, x, i, width) - mean) * scale * gain_at(dtype, call, i);
         put(dtype, out, i, width, scaled + get(dtype, call->bias, i, width));
     }
 }
@@ -33,7 +38,7 @@ INLINE void norm_head(const int dtype, const Norm *call, char *out, const char *
     float scale = 1 / sqrtf(sum_of(squares) / width + (float)call->eps);
     for (i64 i = 0; i < width; i += LANES) {
         vec scaled = get(dtype, residual ? residual : x, i, width) * scale;
-        put(dtype, out, i, width, scaled * get(dtype, call->weight, i, width));
+        put(dtype, out, i, width, scaled * gain_at(dtype, call, i));
     }
 }
 

@@ -16,10 +16,10 @@ INLINE float as_key(float x) { return x > -FLT_MAX ? x : -FLT_MAX; }
 
 static void weigh_experts(const Route *call, const float *scores, float *weights, float *keys) {
     const i64 count = call->experts;
-    if (call->sigmoid_bias) {
+    if (call->correction_bias) {
         for (i64 i = 0; i < count; i += LANES)
             store(weights + i, 1 / (1 + exponential(-get(F32, scores, i, count))));
-        for (i64 i = 0; i < count; i++) keys[i] = as_key(weights[i] + call->sigmoid_bias[i]);
+        for (i64 i = 0; i < count; i++) keys[i] = as_key(weights[i] + call->correction_bias[i]);
         return;
     }
     float peak = -FLT_MAX, total = 0;
@@ -33,15 +33,15 @@ static void weigh_experts(const Route *call, const float *scores, float *weights
 
 static void keep_best_groups(const Route *call, float *keys) {
     float merits[MAX_EXPERTS];
-    const i64 size = call->experts / call->groups;
-    for (i64 group = 0; group < call->groups; group++) {
+    const i64 size = call->experts / call->n_group;
+    for (i64 group = 0; group < call->n_group; group++) {
         float first = -FLT_MAX, second = -FLT_MAX;
         for (const float *key = keys + group * size; key < keys + (group + 1) * size; key++)
             if (*key > first) second = first, first = *key;
             else if (*key > second) second = *key;
-        merits[group] = as_key(call->sigmoid_bias ? first + second : first);
+        merits[group] = as_key(call->correction_bias ? first + second : first);
     }
-    for (i64 i = 0; i < call->groups_kept; i++) take_best(merits, call->groups);
+    for (i64 i = 0; i < call->topk_group; i++) take_best(merits, call->n_group);
     for (i64 i = 0; i < call->experts; i++)
         if (merits[i / size] != -INFINITY) keys[i] = -INFINITY;
 }
@@ -54,15 +54,15 @@ static void route_rows(const void *job, i64 task) {
         int32_t *ids = (int32_t *)row(call->ids, t);
         float *weights = (float *)row(call->weights, t), total = 1e-20f;
         weigh_experts(call, (const float *)row(call->scores, t), all_weights, keys);
-        if (call->groups > 1) keep_best_groups(call, keys);
-        for (i64 slot = 0; slot < call->chosen; slot++) {
+        if (call->n_group > 1) keep_best_groups(call, keys);
+        for (i64 slot = 0; slot < call->top_k; slot++) {
             ids[slot] = take_best(keys, call->experts);
             total += weights[slot] = all_weights[ids[slot]];
         }
-        float scale = (float)call->scale / (call->normalise ? total : 1);
-        for (i64 slot = 0; slot < call->chosen; slot++) weights[slot] *= scale;
+        float scale = (float)call->scale / (call->renormalize ? total : 1);
+        for (i64 slot = 0; slot < call->top_k; slot++) weights[slot] *= scale;
         for (i64 i = 0; i < call->shared; i++)
-            ids[call->chosen + i] = call->experts + i, weights[call->chosen + i] = 1;
+            ids[call->top_k + i] = call->experts + i, weights[call->top_k + i] = 1;
     }
 }
 

@@ -26,6 +26,25 @@ const Op *atom_tier(const char *isa) {
     return strcmp(isa, "portable") ? NULL : portable_ops;
 }
 
+i64 atom_size_of(i64 op) {
+    static const i64 sizes[OPS + 1] = {
+        [PACK] = sizeof(Pack),
+        [EMBED] = sizeof(Embed),
+        [LINEAR] = sizeof(Linear),
+        [HEAD_LINEAR] = sizeof(HeadLinear),
+        [NORM] = sizeof(Norm),
+        [ROUTE] = sizeof(Route),
+        [EXPERTS] = sizeof(Experts),
+        [ROTATE_AND_CACHE] = sizeof(RotateAndCache),
+        [ATTEND] = sizeof(Attend),
+        [SELECT] = sizeof(Select),
+        [LOG_SOFTMAX] = sizeof(LogSoftmax),
+        [SAMPLE] = sizeof(Sample),
+        [OPS] = sizeof(Step),
+    };
+    return 0 <= op && op <= OPS ? sizes[op] : 0;
+}
+
 static void expect_next_weights(const Call *call, const Call *end) {
     while (call < end && call->op != LINEAR) call++;
     if (call == end) return;

@@ -1,6 +1,6 @@
 // Gathers one head's keys and values from the paged cache into panels, a segment at a time.
 #pragma once
-#include "rotary.h"
+#include "rope.h"
 #include "tile.h"
 
 // Segments start at multiples of this, however a request was chunked or batched.

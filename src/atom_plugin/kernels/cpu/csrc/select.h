@@ -87,9 +87,9 @@ INLINE const uint32_t *as_ranks(float *scores, i64 count) {
 }
 
 // Finds the lowest rank that is kept, a digit at a time, and then keeps keys in their order.
-static void keep_best(int32_t *selected, i64 top, const uint32_t *ranks, i64 count) {
+static void keep_best(int32_t *selected, i64 index_topk, const uint32_t *ranks, i64 count) {
     uint32_t floor = 0, known = 0;
-    i64 ties = top;  // how many to take of those that agree with `floor` so far
+    i64 ties = index_topk;  // how many to take of those that agree with `floor` so far
     for (int shift = 2 * RADIX_BITS; shift >= 0; shift -= RADIX_BITS) {
         uint32_t counts[1 << RADIX_BITS] = {0}, digits = (1 << RADIX_BITS) - 1, digit = digits;
         for (i64 i = 0; i < count; i++)
@@ -106,7 +106,7 @@ static void select_token(const void *job, i64 task) {
     const Run *run = &wave->runs[task / wave->run_tokens];
     const i64 t = task % wave->run_tokens, count = run->first_position + t + 1;
     if (t >= run->tokens) return;
-    keep_best((int32_t *)row(wave->call->selected, run->first_token + t), wave->call->layer.top,
+    keep_best((int32_t *)row(wave->call->selected, run->first_token + t), wave->call->layer.index_topk,
               as_ranks(run->scores + t * run->stride, count), count);
 }
 
@@ -138,9 +138,9 @@ static Error select_keys(const void *arguments) {
     for (i64 s = 0; s < layer->step->sequences; s++) {
         Sequence sequence = sequence_at(layer->step, s);
         i64 t = 0;
-        for (; t < sequence.tokens && sequence.cached + t < layer->top; t++) {  // it keeps them all
+        for (; t < sequence.tokens && sequence.cached + t < layer->index_topk; t++) {  // it keeps them all
             int32_t *selected = (int32_t *)row(call->selected, sequence.first_token + t);
-            for (i64 i = 0; i < layer->top; i++) selected[i] = i <= sequence.cached + t ? i : -1;
+            for (i64 i = 0; i < layer->index_topk; i++) selected[i] = i <= sequence.cached + t ? i : -1;
         }
         for (; t < sequence.tokens; t += wave.run_tokens) {
             const i64 tokens = min(wave.run_tokens, sequence.tokens - t);

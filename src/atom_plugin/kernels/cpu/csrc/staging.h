@@ -6,7 +6,7 @@
 #include "tile.h"
 
 static float rounding_scale(const Weights *w, const char *source, i64 first) {
-    const Rounding *how = &w->rounding;
+    const InputQuant *how = &w->input_quant;
     if (how->scale) return *how->scale;
     vec peak = {0};
     for (i64 i = first; i < min(first + how->group, w->inputs); i += LANES)
@@ -44,7 +44,7 @@ INLINE float *staged_scales(const Weights *w, char *tile, i64 rows) {
 INLINE void stage_rounded_as(const int dtype, const Weights *w, char *tile, i64 r, i64 rows,
                              const char *source) {
     ALIGNED float values[MAX_SPAN];
-    const Rounding *how = &w->rounding;
+    const InputQuant *how = &w->input_quant;
     const i64 inputs = w->inputs, bytes = staged_chunk_bytes(w->element);
     float scale = 1, *scales = staged_scales(w, tile, rows) + r;
     for (i64 first = 0; first < inputs; first += w->span, scales += rows) {

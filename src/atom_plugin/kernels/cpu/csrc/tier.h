@@ -30,7 +30,7 @@ PRAGMA(GCC target(TARGET))
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
-#include "rotary.h"
+#include "rope.h"
 #include "route.h"
 #include "sampling.h"
 #include "select.h"

@@ -89,6 +89,15 @@ INLINE vec exponential(vec x) {
     return (vec)(~(x < -80.f) & (mask)(series * two_to_n));
 }
 
+// cap * tanh(x / cap). Near zero the exponential would cancel, so a series takes over.
+INLINE vec soft_cap(vec x, float cap) {
+    const vec z = x * (1 / cap), squared = z * z;
+    static const float taylor[] = {-17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+    vec series = splat(62 / 2835.f);
+    UNROLL for (int i = 0; i < 4; i++) series = madd(series, squared, splat(taylor[i]));
+    return choose(squared < 0.09f, x * series, cap - 2 * cap / (1 + exponential(2 * z)));
+}
+
 // 2^(x * rate), for products of at most 0: a cheaper `exponential`, within three ulps.
 INLINE vec decay(vec x, vec rate) {
     const float ROUNDER = 0x1.8p23f + 127;  // and this one adds the exponent's bias

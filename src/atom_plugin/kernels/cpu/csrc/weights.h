@@ -15,7 +15,7 @@ INLINE i64 units_of(const Weights *w) { return ceil_div(w->outputs, w->gated ? P
 INLINE Weights nth_matrix(Weights w, i64 n) {
     w.panels += n * w.bytes;
     if (w.bias) w.bias += n * units_of(&w) * UNIT;
-    if (w.rounding.scale) w.rounding.scale += n;
+    if (w.input_quant.scale) w.input_quant.scale += n;
     return w;
 }
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from atom_plugin import machine
-from atom_plugin.contract import Ranks
+from atom_plugin.contract import TensorParallelGroup
 from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.weights.sharding import check_split
 
 
-class HostRanks(Ranks):
+class HostTensorParallelGroup(TensorParallelGroup):
     def __init__(self, group: Any) -> None:
         """Both hosts call it a GroupCoordinator."""
         self._group = group
@@ -44,6 +44,6 @@ def check_size(hf_config: Any, size: int, flag: str) -> None:
     """Refuse a tensor-parallel size before any process is started for it."""
     if size == 1:
         return
-    refuse({Feature.TENSOR_PARALLEL: hf_config.architectures[0] not in ARCHITECTURES and flag})
+    refuse({Feature.TENSOR_PARALLEL: not is_ours(hf_config) and flag})
     heads = hf_config.num_attention_heads
     check_split(heads, getattr(hf_config, "num_key_value_heads", None) or heads, size)

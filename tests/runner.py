@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Ranks
-from atom_plugin.kernels import paged_cases
-from atom_plugin.kernels.interface import Backend
+from atom_plugin.contract import Batch, KVCache, Limits, TensorParallelGroup
+from atom_plugin.kernels.interface import Backend, Plan
+from atom_plugin.kernels.verify import paged_cases
+from atom_plugin.layers.state import PagedKV
 from atom_plugin.models.config_file import read_fields
-from atom_plugin.models.registry import load_model
-from atom_plugin.weights.files import locate
-from atom_plugin.weights.index import index_files
+from atom_plugin.models.loading import Source, load_model
+from atom_plugin.models.model import WHOLE, Part
 
 BLOCK = paged_cases.VLLM_PAGING.block_size
 Tokens = list[int]
@@ -27,39 +27,40 @@ class Runner:
         dtype: torch.dtype,
         context: int = 512,
         sequences: int = 4,
-        ranks: Ranks | None = None,
+        ranks: TensorParallelGroup | None = None,
         fields: Mapping[str, Any] | None = None,  # in place of its config.json
         fp8_cache: bool = False,
+        part: Part = WHOLE,
     ) -> None:
-        index, fields = index_files(locate(str(model))), fields or read_fields(str(model))
-        limits, architecture = (
+        source = Source.at(str(model), fields or read_fields(str(model)))
+        limits, tp_group = (
             Limits(context * sequences, sequences, context),
-            fields["architectures"][0],
+            ranks or TensorParallelGroup(),
         )
-        self.model = load_model(
-            architecture, fields, index, dtype, backend, limits, ranks or Ranks(), fp8_cache
-        )
+        self.model = load_model(source, dtype, backend, limits, tp_group, fp8_cache, part)
         self.sampler, self._device = backend.sampler(), backend.device
         blocks = -(-context // BLOCK) * sequences
         self._table = torch.randperm(blocks, dtype=torch.int32).view(sequences, -1)
         self._lengths = [0] * sequences
-        layers = self.model.attention_layers
-        self._plan = layers[0].kernel.new_plan(limits)
+        self._plan = next(iter(self.model.state.values())).kernel.new_plan(limits)
 
-        def unwritten(spec: AttentionSpec) -> KVCache:
-            shape, nan = (blocks, spec.kv_heads, BLOCK, spec.cached_dim), (
-                255 if spec.fp8 else torch.nan
-            )
+        def unwritten(_name: str, state: PagedKV) -> tuple[KVCache, Plan]:
+            spec = state.spec
+            shape = blocks, spec.kv_heads, BLOCK, spec.cached_dim
+            nan = 255 if spec.fp8 else torch.nan
             memory = torch.full(shape, nan, dtype=spec.cache_dtype, device=self._device)
-            return KVCache.within(memory, spec)
+            return KVCache.within(memory, spec), self._plan
 
-        self.model.bind([(unwritten(layer.spec), self._plan) for layer in layers])
+        self.model.bind(unwritten)
 
     def reset(self) -> None:
         self._lengths = [0] * len(self._lengths)
 
-    def hidden(self, chunks: Sequence[Tokens]) -> Sequence[Tensor]:
-        """Appends chunks[i] to sequence i, and returns each chunk's hidden states."""
+    def hidden(self, chunks: Sequence[Tokens], earlier: Tensor | None = None) -> Sequence[Tensor]:
+        """Appends chunks[i] to sequence i, and returns each chunk's hidden states.
+
+        A later stage takes the hidden states of the `earlier` one in place of the tokens.
+        """
         sizes = [len(chunk) for chunk in chunks]
         starts = self._lengths[: len(chunks)]
         ends = [start + size for start, size in zip(starts, sizes, strict=True)]
@@ -71,7 +72,7 @@ class Runner:
         indices = offsets, torch.tensor(ends), positions, self._table[: len(chunks)], slots
         self._plan.update(Batch(*(each.to(self._device) for each in indices), max(sizes)))
         tokens = torch.tensor([token for chunk in chunks for token in chunk], device=self._device)
-        return self.model.forward(tokens).split(sizes)
+        return self.model.forward(tokens if earlier is None else earlier).split(sizes)
 
     def step(self, chunks: Sequence[Tokens]) -> list[Tensor]:
         """As `hidden`, but returns logits."""

@@ -12,14 +12,14 @@ from torch import Tensor
 from atom_plugin.kernels.interface import (
     SILU,
     Backend,
-    Choice,
+    ExpertChoice,
     ExpertWeights,
     Gating,
     Projection,
     Router,
     Routing,
 )
-from atom_plugin.quantised import Element, Quantised, Rounding, Weight
+from atom_plugin.quantised import Element, InputQuant, Quantised, Weight
 
 # Of `error`. In 16 bits this allows for the rounding of the result and of one intermediate.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -42,18 +42,18 @@ class Coding:
 
     element: Element
     group: int | None = None
-    rounding: Rounding | None = None
+    input_quant: InputQuant | None = None
     static: bool = False
 
 
 CODINGS = {
-    "FP8 static": Coding(Element.FP8, None, Rounding(Element.FP8), static=True),
-    "FP8 per token": Coding(Element.FP8, None, Rounding(Element.FP8)),
-    "FP8 blocks": Coding(Element.FP8, 128, Rounding(Element.FP8, 128)),
-    "FP8 powers of two": Coding(Element.FP8, 128, Rounding(Element.FP8, 128, power_of_two=True)),
-    "INT8 per token": Coding(Element.INT8, None, Rounding(Element.INT8)),
+    "FP8 static": Coding(Element.FP8, None, InputQuant(Element.FP8), static=True),
+    "FP8 per token": Coding(Element.FP8, None, InputQuant(Element.FP8)),
+    "FP8 blocks": Coding(Element.FP8, 128, InputQuant(Element.FP8, 128)),
+    "FP8 powers of two": Coding(Element.FP8, 128, InputQuant(Element.FP8, 128, power_of_two=True)),
+    "INT8 per token": Coding(Element.INT8, None, InputQuant(Element.INT8)),
     "INT8 weights": Coding(Element.INT8, 128),
-    "MXFP4": Coding(Element.FP4, 32, Rounding(Element.FP4, 32)),
+    "MXFP4": Coding(Element.FP4, 32, InputQuant(Element.FP4, 32)),
     "MXFP4 weights": Coding(Element.FP4, 32),
 }
 
@@ -94,7 +94,9 @@ class Inputs:
         static = None
         if coding.static:  # small enough to clip some inputs
             static = ((1 + below(99, 1)[..., :1, :] / 50) / 200).expand(*outer, 1)
-        return Quantised(element, codes, scales, coding.group, self._dtype, coding.rounding, static)
+        return Quantised(
+            element, codes, scales, coding.group, self._dtype, coding.input_quant, static
+        )
 
 
 def norm(
@@ -104,9 +106,10 @@ def norm(
     width: int,
     residual: bool,
     bias: bool = False,
+    weight_offset: float = 0.0,
 ) -> list[Tensor]:
     make = Inputs(backend, dtype)
-    op = backend.norm(make.normal(width), 1e-5, make.normal(width) if bias else None)
+    op = backend.norm(make.normal(width), 1e-5, make.normal(width) if bias else None, weight_offset)
     out, x, added = (make.normal(tokens, width) for _ in range(3))
     op(out, x, added if residual else None)
     return [out, x, added]
@@ -141,11 +144,15 @@ def linear(
     gated: bool = False,
     scale: float = 1.0,
     coding: Coding | None = None,
+    gating: Gating = SILU,
 ) -> list[Tensor]:
     make = Inputs(backend, dtype)
     parts = [make.projection(outputs, inputs, bias, coding=coding) for _ in range(1 + gated)]
     parts = _calibrated_alike(parts)
-    op = backend.gated_linear(*parts) if gated else backend.linear(replace(parts[0], scale=scale))
+    if gated:
+        op = backend.gated_linear(parts[0], parts[1], gating)
+    else:
+        op = backend.linear(replace(parts[0], scale=scale))
     out = make.normal(tokens, outputs)
     op(out, make.normal(tokens, inputs))
     return [out]
@@ -169,8 +176,8 @@ def router(
     bias: bool = False,
 ) -> list[Tensor]:
     make = Inputs(backend, dtype)
-    if routing.sigmoid_bias is not None:
-        routing = replace(routing, sigmoid_bias=routing.sigmoid_bias.to(backend.device))
+    if routing.correction_bias is not None:
+        routing = replace(routing, correction_bias=routing.correction_bias.to(backend.device))
     op = backend.router(make.projection(count, hidden, bias), routing)
     return [routed(op, make.normal(tokens, hidden), count, routing)]
 
@@ -179,7 +186,7 @@ def routed(op: Router, x: Tensor, count: int, routing: Routing) -> Tensor:
     """Each token's weight for every expert, which is the same whatever the order of its slots."""
     scores = x.new_zeros((len(x), count), dtype=torch.float32)
     weights = scores.new_zeros((len(x), routing.slots))
-    choice = Choice(scores, weights.int(), weights)
+    choice = ExpertChoice(scores, weights.int(), weights)
     op(choice, x)
     dense = scores.new_zeros((len(x), count + routing.shared))
     return dense.scatter_add(1, choice.ids.long(), weights)
@@ -206,7 +213,9 @@ def experts(
     )
     scores = torch.randn(tokens, count, generator=make.generator, dtype=torch.float32)
     best, ids = (scores - torch.linspace(0, 4, count)).topk(slots)
-    choice = Choice(*(each.to(backend.device) for each in (scores, ids.int(), best.softmax(-1))))
+    choice = ExpertChoice(
+        *(each.to(backend.device) for each in (scores, ids.int(), best.softmax(-1)))
+    )
     out = make.normal(tokens, hidden)
     op(out, make.normal(tokens, hidden), choice)
     return [out]
@@ -219,10 +228,11 @@ def vocabulary(
     size: int,
     hidden: int,
     coding: Coding | None = None,
+    soft_cap: float | None = None,
 ) -> list[Tensor]:
     make = Inputs(backend, dtype)
     table = make.projection(size, hidden, False, coding=coding).weight
-    op = backend.vocabulary(table, logit_scale=0.3)
+    op = backend.vocabulary(table, logit_scale=0.3, soft_cap=soft_cap)
     ids = torch.randint(size, [tokens], generator=make.generator)
     ids[:1] = size - 1
     embedded, logits = make.normal(tokens, hidden), make.normal(tokens, size).float()

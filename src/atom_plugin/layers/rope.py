@@ -1,4 +1,4 @@
-"""The table of rotary angles, under each scaling that checkpoints use."""
+"""Rotary position embeddings (RoPE): the table of angles, under each scaling in use."""
 
 import functools
 import math
@@ -9,24 +9,41 @@ import torch
 from torch import Tensor
 
 from atom_plugin.errors import AtomError, ConfigError
+from atom_plugin.log import logger
 
 Rope = Mapping[str, Any]
 Scaled = tuple[Tensor, float]  # frequencies, and a factor on the cosines and sines
 
 _FIELDS = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
-    *("max_position_embeddings", "original_max_position_embeddings"),
-    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
-    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "factor",
+    "attention_factor",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+    "low_freq_factor",
+    "high_freq_factor",
+    "short_factor",
+    "long_factor",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "mscale",
+    "mscale_all_dim",
+    "apply_yarn_scaling",
     "finetuned",  # says how a YaRN model was trained, and changes nothing
 }
 
 
-def rotary_table(rope: Rope, width: int, context: int) -> Tensor:
+def cos_sin_table(rope: Rope, width: int, context: int) -> Tensor:
     """fp32 [context, width]: cosines, then sines. `rope` comes from `Config.rope`."""
     kind = rope["rope_type"]
     if kind not in _SCALINGS:
         raise ConfigError(f"RoPE scaling {kind!r} is not supported, only: {', '.join(_SCALINGS)}")
+    if rope.get("apply_yarn_scaling") is False:  # as vLLM reads Mistral's params.json
+        rope = {"attention_factor": 1.0, **rope}
     if unknown := sorted(set(rope) - _FIELDS):
         raise ConfigError(f"config.json: the RoPE option {', '.join(unknown)} is not supported")
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width)
@@ -38,7 +55,7 @@ def rotary_table(rope: Rope, width: int, context: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin_()], dim=1).mul_(gain)
 
 
-def in_halves(width: int, start: int, interleaved: int, heads: range = range(1)) -> list[int]:
+def neox_order(width: int, start: int, interleaved: int, heads: range = range(1)) -> list[int]:
     """The order of these heads' features in which our kernels rotate the right pairs.
 
     From `start`, the checkpoint has `interleaved` features that are paired with their neighbours.
@@ -49,7 +66,7 @@ def in_halves(width: int, start: int, interleaved: int, heads: range = range(1))
     return [head * width + i for head in heads for i in order]
 
 
-def yarn_gain(rope: Rope, weight: float) -> float:
+def yarn_mscale(rope: Rope, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(max(_stretch(rope), 1))
 
 
@@ -71,7 +88,7 @@ def _llama3(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
 
 
 def _yarn(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
-    pairs, factor, gain = len(frequencies), _stretch(rope), functools.partial(yarn_gain, rope)
+    pairs, factor, gain = len(frequencies), _stretch(rope), functools.partial(yarn_mscale, rope)
 
     def pair_that_turns(turns: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / turns
@@ -95,13 +112,19 @@ def _dynamic(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
 
 
 def _longrope(frequencies: Tensor, rope: Rope, context: int) -> Scaled:
+    """Cached keys cannot change their angles as a request grows, so the context picks the set."""
     trained = rope["original_max_position_embeddings"]
-    if rope["short_factor"] != rope["long_factor"]:
-        _require_fixed_angles(rope, context, trained)
-    if len(rope["short_factor"]) != len(frequencies):
-        raise ConfigError(f"config.json: short_factor must have {len(frequencies)} entries")
+    name = "long_factor" if context > trained else "short_factor"
+    if len(rope[name]) != len(frequencies):
+        raise ConfigError(f"config.json: {name} must have {len(frequencies)} entries")
+    if rope[name] != rope["short_factor"]:
+        logger.warning(
+            "atom: every request gets LongRoPE's long factors, as under vLLM's own model. For the"
+            " short ones, serve at most %d tokens of context",
+            trained,
+        )
     implied = math.sqrt(1 + math.log(max(_stretch(rope), 1), trained))
-    scaled = frequencies / torch.tensor(rope["short_factor"], dtype=torch.float32)
+    scaled = frequencies / torch.tensor(rope[name], dtype=torch.float32)
     return scaled, rope.get("attention_factor", implied)
 
 

@@ -1,12 +1,21 @@
-"""Plain torch, computing in fp32. It defines the right answer for every other back end."""
+"""The `reference` back end's factories, and its ops that have no cache."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Sampling
-from atom_plugin.kernels import interface, reference_attention
-from atom_plugin.kernels.interface import NO_TOKEN, Choice, ExpertWeights, Projection, Routing
+from atom_plugin.kernels import interface
+from atom_plugin.kernels.interface import (
+    NO_TOKEN,
+    SILU,
+    ExpertChoice,
+    ExpertWeights,
+    Gating,
+    Projection,
+    Routing,
+)
+from atom_plugin.kernels.reference import attention
 from atom_plugin.quantised import Quantised, Weight
 
 
@@ -17,13 +26,17 @@ class ReferenceBackend(interface.Backend):
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
+    def norm(
+        self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
+    ) -> interface.Norm:
+        gain = weight.float() + weight_offset
+
         def norm(out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
             x = (x if residual is None else residual.add_(x)).float()
             x = x.unflatten(1, (x.shape[1] // len(weight), len(weight)))
             if bias is not None:
                 x = x - x.mean(-1, keepdim=True)
-            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
             out.copy_((x if bias is None else x + bias).flatten(1))
 
         return norm
@@ -34,9 +47,11 @@ class ReferenceBackend(interface.Backend):
 
         return linear
 
-    def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
+    def gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating = SILU
+    ) -> interface.Linear:
         def gated_linear(out: Tensor, x: Tensor) -> None:
-            out.copy_(F.silu(_project(x, gate)) * _project(x, up))
+            out.copy_(_gated(_project(x, gate), _project(x, up), gating))
 
         return gated_linear
 
@@ -50,7 +65,7 @@ class ReferenceBackend(interface.Backend):
         return lambda choice, x: _route(choice, _project(x, projection), routing)
 
     def experts(self, weights: ExpertWeights) -> interface.Experts:
-        def experts(out: Tensor, x: Tensor, choice: Choice) -> None:
+        def experts(out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
             total = torch.zeros_like(out, dtype=torch.float32)
             for expert in choice.ids.unique().tolist():
                 tokens, slots = (choice.ids == expert).nonzero(as_tuple=True)
@@ -60,14 +75,16 @@ class ReferenceBackend(interface.Backend):
 
         return experts
 
-    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
-        return _Vocabulary(Projection(table, scale=logit_scale))
+    def vocabulary(
+        self, table: Weight, logit_scale: float = 1.0, soft_cap: float | None = None
+    ) -> interface.Vocabulary:
+        return _Vocabulary(Projection(table, scale=logit_scale), soft_cap)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
-        return reference_attention.Attention(spec, sinks)
+        return attention.Attention(spec, sinks)
 
     def indexer(self, spec: AttentionSpec) -> interface.Indexer:
-        return reference_attention.Indexer(spec)
+        return attention.Indexer(spec)
 
     def sampler(self) -> interface.Sampler:
         return _Sampler()
@@ -77,35 +94,35 @@ def _project(x: Tensor, projection: Projection) -> Tensor:
     bias = None if projection.bias is None else projection.bias.float()
     weight = projection.weight
     if isinstance(weight, Quantised):
-        if weight.rounding:
-            x = weight.rounding.apply(x.to(weight.dtype), weight.input_scale)
+        if weight.input_quant:
+            x = weight.input_quant.apply(x.to(weight.dtype), weight.input_scale)
         weight = weight.dense()
     return F.linear(x.float(), weight.float(), bias) * projection.scale
 
 
-def _route(choice: Choice, scores: Tensor, routing: Routing) -> None:
+def _route(choice: ExpertChoice, scores: Tensor, routing: Routing) -> None:
     def best(keys: Tensor, count: int) -> Tensor:
         return keys.sort(descending=True, stable=True).indices[:, :count]
 
     weights, keys = scores.softmax(-1), scores
-    if routing.sigmoid_bias is not None:
+    if routing.correction_bias is not None:
         weights = scores.sigmoid()
-        keys = weights + routing.sigmoid_bias
-    if routing.groups > 1:
-        grouped = keys.unflatten(1, (routing.groups, keys.shape[1] // routing.groups))
-        merits = grouped.topk(1 if routing.sigmoid_bias is None else 2).values.sum(-1)
-        kept = torch.zeros_like(merits).scatter(1, best(merits, routing.groups_kept), 1).bool()
+        keys = weights + routing.correction_bias
+    if routing.n_group > 1:
+        grouped = keys.unflatten(1, (routing.n_group, keys.shape[1] // routing.n_group))
+        merits = grouped.topk(1 if routing.correction_bias is None else 2).values.sum(-1)
+        kept = torch.zeros_like(merits).scatter(1, best(merits, routing.topk_group), 1).bool()
         keys = grouped.masked_fill(~kept[:, :, None], -torch.inf).flatten(1)
-    ids = best(keys, routing.chosen)
+    ids = best(keys, routing.top_k)
     weights = weights.gather(1, ids)
-    if routing.normalise:
+    if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    choice.ids[:, : routing.chosen] = ids
-    choice.weights[:, : routing.chosen] = weights * routing.scale
-    choice.ids[:, routing.chosen :] = scores.shape[1] + torch.arange(
+    choice.ids[:, : routing.top_k] = ids
+    choice.weights[:, : routing.top_k] = weights * routing.scale
+    choice.ids[:, routing.top_k :] = scores.shape[1] + torch.arange(
         routing.shared, device=ids.device
     )
-    choice.weights[:, routing.chosen :] = 1
+    choice.weights[:, routing.top_k :] = 1
 
 
 def _expert(x: Tensor, weights: ExpertWeights, expert: int) -> Tensor:
@@ -113,22 +130,26 @@ def _expert(x: Tensor, weights: ExpertWeights, expert: int) -> Tensor:
         bias = None if each.bias is None else each.bias[expert]
         return _project(x, Projection(each.weight[expert], bias))
 
-    gating = weights.gating
-    gate = project(x, weights.gate).clamp(max=gating.limit)
-    up = project(x, weights.up).clamp(-gating.limit, gating.limit)
-    return project(gate * (gating.slope * gate).sigmoid() * (up + gating.offset), weights.down)
+    inner = _gated(project(x, weights.gate), project(x, weights.up), weights.gating)
+    return project(inner, weights.down)
+
+
+def _gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+    gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+    steepness = gating.slope + gating.cubic * gate.square() if gating.cubic else gating.slope
+    return gate * (steepness * gate).sigmoid() * (up + gating.offset)
 
 
 class _Vocabulary:
-    def __init__(self, table: Projection) -> None:
-        self._table = table
+    def __init__(self, table: Projection, soft_cap: float | None) -> None:
+        self._table, self._soft_cap = table, soft_cap
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
         rows = self._table.weight[token_ids]
         out.copy_(rows.dense() if isinstance(rows, Quantised) else rows)
 
     def logits(self, out: Tensor, x: Tensor) -> None:
-        out.copy_(_project(x, self._table))
+        out.copy_(attention.soft_capped(_project(x, self._table), self._soft_cap))
 
 
 class _Sampler:

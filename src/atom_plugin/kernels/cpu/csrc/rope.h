@@ -26,7 +26,7 @@ static void rotate_rows(const void *job, i64 task) {
     const RotateAndCache *call = job;
     const Layer *layer = &call->layer;
     const i64 head_bytes = layer->head_dim * size_of(layer->dtype);
-    const i64 half = call->angle_width / 2, skip = call->first_rotated * size_of(layer->dtype);
+    const i64 half = call->angle_width / 2, skip = call->rope_start * size_of(layer->dtype);
     ALIGNED char key[MAX_HEAD_DIM * 4];
     Range tokens = row_group(layer->step->tokens, task);
     for (i64 t = tokens.first; t < tokens.end; t++) {

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
-from atom_plugin.kernels.cases import Inputs
 from atom_plugin.kernels.interface import Backend, Indexer
+from atom_plugin.kernels.verify.cases import Inputs
 
 Sequences = Sequence[tuple[int, int]]  # of each: tokens already cached, and new tokens
 
@@ -51,24 +51,24 @@ def attention(
     out = make.normal(tokens, spec.heads * spec.value_dim)
     width = spec.head_dim - (spec.latent or 0) if rotary_width is None else rotary_width
     angles = torch.randn(context, width // 2, generator=make.generator, dtype=torch.float32) * 3
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if width else None
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device) if width else None
 
     op = backend.attention(spec, make.normal(spec.heads, scale=4).float() if sinks else None)
     plan = op.new_plan(Limits(max(tokens, 1), max(len(batch.seq_lens), 1), context))
     plan.update(batch)
-    op.rotate_and_cache(q, k, v if spec.latent is None else None, rotary, cache, plan)
-    op.run(out, q, cache, plan, some_selection(batch, spec.top))
+    op.rotate_and_cache(q, k, v if spec.latent is None else None, cos_sin, cache, plan)
+    op.run(out, q, cache, plan, some_selection(batch, spec.index_topk))
     written = [x.view(torch.float8_e4m3fn) if spec.fp8 else x for x in (cache.keys, cache.values)]
     return [out[: tokens - padding], q[: tokens - padding], *written]
 
 
-def some_selection(batch: Batch, top: int | None) -> Tensor | None:
-    if top is None:
+def some_selection(batch: Batch, index_topk: int | None) -> Tensor | None:
+    if index_topk is None:
         return None
-    selected = torch.full((len(batch.slots), top), -1, dtype=torch.int32)
+    selected = torch.full((len(batch.slots), index_topk), -1, dtype=torch.int32)
     generator = torch.Generator().manual_seed(0)
     for row, position in zip(selected, batch.positions.tolist(), strict=True):
-        keys = torch.randperm(position + 1, generator=generator)[:top].sort().values
+        keys = torch.randperm(position + 1, generator=generator)[:index_topk].sort().values
         row[: len(keys)] = keys
     return selected.to(batch.slots.device)
 
@@ -96,7 +96,7 @@ def selection(
     keys = integers(len(history.slots), spec.head_dim)
     op.rotate_and_cache(keys.repeat(1, spec.heads), keys, None, None, cache, plan)
     plan.update(step)
-    selected = torch.zeros(tokens, spec.top or 0, dtype=torch.int32, device=device)
+    selected = torch.zeros(tokens, spec.index_topk or 0, dtype=torch.int32, device=device)
     q, weights = integers(tokens, spec.heads * spec.head_dim), integers(tokens, spec.heads).float()
     op.select(selected, q, weights, cache, plan)
     return selected[:-1]

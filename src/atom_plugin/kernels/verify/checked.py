@@ -9,10 +9,19 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels import interface, self_check
+from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Backend, ExpertWeights, Projection, Routing, Unsupported
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.interface import (
+    SILU,
+    Backend,
+    ExpertWeights,
+    Gating,
+    Projection,
+    Routing,
+    Unsupported,
+)
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.kernels.verify import self_check
 from atom_plugin.log import logger
 from atom_plugin.quantised import Quantised, Weight
 
@@ -20,7 +29,7 @@ _BUG_REPORT = "`atom-plugin check-kernels` prints what a bug report needs"
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     backend: Backend
     passed_over: tuple[str, ...]  # why each back end before it was not taken
 
@@ -31,16 +40,20 @@ class CheckedBackend(Backend):
     def __init__(self, backends: Sequence[Backend], gpu: Gpu, forced: bool) -> None:
         self._backends, self._gpu, self._forced = backends, gpu, forced
         self.name, self.isa, self.device = backends[0].name, gpu.arch, gpu.device
-        self.choices: dict[str, Choice] = {}
+        self.choices: dict[str, KernelChoice] = {}
 
-    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> interface.Norm:
-        return self._choose("norm", weight, eps, *(() if bias is None else [bias]))
+    def norm(
+        self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
+    ) -> interface.Norm:
+        return self._choose("norm", weight, eps, bias, weight_offset)
 
     def linear(self, projection: Projection) -> interface.Linear:
         return self._choose("linear", projection)
 
-    def gated_linear(self, gate: Projection, up: Projection) -> interface.Linear:
-        return self._choose("gated_linear", gate, up)
+    def gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating = SILU
+    ) -> interface.Linear:
+        return self._choose("gated_linear", gate, up, gating)
 
     def head_linear(self, weight: Tensor) -> interface.Linear:
         return self._choose("head_linear", weight)
@@ -51,8 +64,10 @@ class CheckedBackend(Backend):
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         return self._choose("experts", weights)
 
-    def vocabulary(self, table: Weight, logit_scale: float = 1.0) -> interface.Vocabulary:
-        return self._choose("vocabulary", table, logit_scale)
+    def vocabulary(
+        self, table: Weight, logit_scale: float = 1.0, soft_cap: float | None = None
+    ) -> interface.Vocabulary:
+        return self._choose("vocabulary", table, logit_scale, soft_cap)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
         return self._choose("attention", spec, sinks)
@@ -80,7 +95,7 @@ class CheckedBackend(Backend):
                 continue
             fault = self._fault(kind, op, arguments)
             if fault is None:
-                self.choices[problem] = Choice(backend, tuple(passed_over))
+                self.choices[problem] = KernelChoice(backend, tuple(passed_over))
                 why = f" ({'; '.join(passed_over)})" if passed_over else ""
                 logger.info("atom: %s runs on %s%s", problem, backend.name, why)
                 return op
@@ -107,8 +122,8 @@ def _describe(argument: Any) -> str:
         scaled = "" if argument.scale == 1 else " scaled"
         return _describe(argument.weight) + ("" if argument.bias is None else " with bias") + scaled
     if isinstance(argument, Quantised):
-        rounding = argument.rounding
-        inputs = _describe(rounding) if rounding else argument.dtype
+        input_quant = argument.input_quant
+        inputs = _describe(input_quant) if input_quant else argument.dtype
         static = "" if argument.input_scales is None else ", static"
         return (
             f"{argument.element.name}{list(argument.shape)} by {argument.group} ({inputs}{static})"

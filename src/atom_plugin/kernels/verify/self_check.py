@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Limits, Sampling
-from atom_plugin.kernels import cases, interface, paged_cases
+from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Choice, ExpertWeights, Projection, Routing
-from atom_plugin.kernels.reference import ReferenceBackend
+from atom_plugin.kernels.interface import ExpertChoice, ExpertWeights, Gating, Projection, Routing
+from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.kernels.verify import cases, paged_cases
 from atom_plugin.quantised import Quantised, Weight
 
 _REFERENCE = ReferenceBackend()
@@ -28,7 +29,12 @@ _MARGIN = 2
 
 
 def norm(
-    op: interface.Norm, gpu: Gpu, weight: Tensor, eps: float, bias: Tensor | None = None
+    op: interface.Norm,
+    gpu: Gpu,
+    weight: Tensor,
+    eps: float,
+    bias: Tensor | None,
+    weight_offset: float,
 ) -> float:
     def run(op: interface.Norm, device: torch.device) -> list[Tensor]:
         rows = _normal(weight.dtype, 4, _ROWS[-1], len(weight)).to(device)
@@ -39,7 +45,7 @@ def norm(
         op(heads, heads)
         return [rows]
 
-    wanted = run(_REFERENCE.norm(weight.cpu(), eps, moved(bias, _CPU)), _CPU)
+    wanted = run(_REFERENCE.norm(weight.cpu(), eps, moved(bias, _CPU), weight_offset), _CPU)
     return _excess(run(op, gpu.device), wanted, weight.dtype)
 
 
@@ -48,8 +54,10 @@ def linear(op: interface.Linear, gpu: Gpu, projection: Projection) -> float:
     return _project(op, reference, gpu, projection.weight, projection.weight.dtype)
 
 
-def gated_linear(op: interface.Linear, gpu: Gpu, gate: Projection, up: Projection) -> float:
-    reference = _REFERENCE.gated_linear(moved(gate, _CPU), moved(up, _CPU))
+def gated_linear(
+    op: interface.Linear, gpu: Gpu, gate: Projection, up: Projection, gating: Gating
+) -> float:
+    reference = _REFERENCE.gated_linear(moved(gate, _CPU), moved(up, _CPU), gating)
     return _project(op, reference, gpu, gate.weight, gate.weight.dtype)
 
 
@@ -84,14 +92,14 @@ def experts(op: interface.Experts, gpu: Gpu, weights: ExpertWeights) -> float:
     ids = _normal(torch.float32, len(x), len(tried)).argsort()[:, :2]
     shares = _normal(torch.float32, *ids.shape).softmax(-1)
     wanted = torch.empty_like(x)
-    reference(wanted, x, Choice(shares, ids, shares))
+    reference(wanted, x, ExpertChoice(shares, ids, shares))
     found = [torch.zeros_like(x[:rows], device=gpu.device) for rows in _ROWS]
     for out in found:
         parts = x, shares, tried[ids].int(), shares
         rows, *choice = (part[: len(out)].to(gpu.device) for part in parts)
-        op(out, rows, Choice(*choice))
+        op(out, rows, ExpertChoice(*choice))
     down = weights.down.weight
-    if isinstance(down, Quantised) and down.rounding:
+    if isinstance(down, Quantised) and down.input_quant:
         # An input that falls a hair the other side of a step moves its token by far more than
         # 16 bits do. That is rare, whereas a wrong kernel moves them all.
         pairs = zip(torch.cat(found), torch.cat([wanted[:rows] for rows in _ROWS]), strict=True)
@@ -99,9 +107,11 @@ def experts(op: interface.Experts, gpu: Gpu, weights: ExpertWeights) -> float:
     return _excess(found, [wanted[:rows] for rows in _ROWS], x.dtype)
 
 
-def vocabulary(op: interface.Vocabulary, gpu: Gpu, table: Weight, logit_scale: float) -> float:
+def vocabulary(
+    op: interface.Vocabulary, gpu: Gpu, table: Weight, logit_scale: float, soft_cap: float | None
+) -> float:
     table = table.to(_CPU)
-    reference = _REFERENCE.vocabulary(table, logit_scale)
+    reference = _REFERENCE.vocabulary(table, logit_scale, soft_cap)
     token_ids = torch.tensor([0, len(table) // 2, len(table) - 1])
     wanted = torch.zeros(3, table.shape[1], dtype=table.dtype)
     embedded = wanted.to(gpu.device, copy=True)
@@ -116,7 +126,7 @@ def attention(
 ) -> float:
     # Kernels are chosen by the batch: mixed, a few long decodes, or enough to fill the GPU.
     crowd = 2 * gpu.compute_units // spec.kv_heads + 1
-    long = 300 + (spec.top or 0)
+    long = 300 + (spec.index_topk or 0)
     steps = [(0, 5), (70, 1), (30, 3)], [(long, 1)], [(i % 20, 1) for i in range(crowd)]
     reference = _REFERENCE.attention(spec, moved(sinks, _CPU))
     return max(
@@ -131,7 +141,7 @@ def attention(
 
 
 def indexer(op: interface.Indexer, gpu: Gpu, spec: AttentionSpec) -> float:
-    step = [(0, 2), ((spec.top or 0) - 1, 3), (2 * (spec.top or 0), 1)]
+    step = [(0, 2), ((spec.index_topk or 0) - 1, 3), (2 * (spec.index_topk or 0), 1)]
     found = paged_cases.selection(op, gpu.device, spec, step).cpu()
     wanted = paged_cases.selection(_REFERENCE.indexer(spec), _CPU, spec, step)
     return 0.0 if torch.equal(found, wanted) else math.inf
@@ -169,7 +179,7 @@ def attend(
     )
     context = max(map(sum, sequences), default=1)
     angles = _normal(torch.float32, context, (spec.head_dim - (spec.latent or 0)) // 2) * 3
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
     widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
     plan = op.new_plan(Limits(len(history.slots), len(step.seq_lens), context))
 
@@ -182,8 +192,8 @@ def attend(
     plan.update(step)
     q, k, v = _normal(spec.dtype, len(step.slots), sum(widths)).to(device).split(widths, dim=1)
     out = q.new_zeros(len(q), spec.heads * spec.value_dim)
-    op.rotate_and_cache(q, k, v if has_values else None, rotary, cache, plan)
-    op.run(out, q, cache, plan, paged_cases.some_selection(step, spec.top))
+    op.rotate_and_cache(q, k, v if has_values else None, cos_sin, cache, plan)
+    op.run(out, q, cache, plan, paged_cases.some_selection(step, spec.index_topk))
     return [out[:-1], q[:-1]]
 
 

@@ -18,6 +18,10 @@ class _Plan:
     def update(self, batch: Batch) -> None:
         self.batch = batch
 
+    @property
+    def positions(self) -> Tensor:
+        return self.batch.positions
+
 
 def _batch(plan: interface.Plan) -> Batch:
     if not isinstance(plan, _Plan):
@@ -37,7 +41,7 @@ class _CacheWriter:
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        rotary: Tensor | None,
+        cos_sin: Tensor | None,
         cache: KVCache,
         plan: interface.Plan,
     ) -> None:
@@ -45,8 +49,8 @@ class _CacheWriter:
         live = (batch.slots >= 0).nonzero()[:, 0]
         q, k = (x.unflatten(1, (-1, spec.head_dim)) for x in (q, k))
         k = k[live]
-        if rotary is not None:
-            angles, start = rotary[batch.positions[live], None], spec.latent or 0
+        if cos_sin is not None:
+            angles, start = cos_sin[batch.positions[live], None], spec.latent or 0
             q[live], k = _rotate(q[live], angles, start), _rotate(k, angles, start)
         slots, block_size = batch.slots[live], cache.keys.shape[2]
         place = slots // block_size, slice(None), slots % block_size
@@ -85,15 +89,17 @@ class Attention(_CacheWriter):
         self, q: Tensor, position: int, cache: KVCache, blocks: Tensor, selected: Tensor | None
     ) -> Tensor:
         spec = self._spec
-        window = spec.window or position + len(q)
-        keys_at = torch.arange(max(0, position - window + 1), position + len(q), device=q.device)
+        sliding_window = spec.sliding_window or position + len(q)
+        keys_at = torch.arange(
+            max(0, position - sliding_window + 1), position + len(q), device=q.device
+        )
         k, v = self._read(cache, blocks, keys_at)
         distance = keys_at[-len(q) :, None] - keys_at
-        hidden = (distance < 0) | (distance >= window)
+        hidden = (distance < 0) | (distance >= sliding_window)
         if selected is not None:
             hidden |= ~torch.stack([torch.isin(keys_at, each) for each in selected])
         q = q.float().unflatten(1, (spec.kv_heads, -1, spec.head_dim))
-        scores = torch.einsum("qhgd,khd->hgqk", q, k) * spec.scale
+        scores = soft_capped(torch.einsum("qhgd,khd->hgqk", q, k) * spec.scale, spec.soft_cap)
         scores.masked_fill_(hidden, -torch.inf)
         if self._sinks is not None:
             sinks = self._sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
@@ -113,8 +119,12 @@ class Indexer(_CacheWriter):
                 heads = q[token].float().view(-1, self._spec.head_dim)
                 scores = (weights[token, :, None] * (heads @ keys[:seen].T).relu()).sum(0)
                 ranked = scores.masked_fill(scores.isnan(), -torch.inf).neg().argsort(stable=True)
-                best = ranked[: self._spec.top].sort().values
+                best = ranked[: self._spec.index_topk].sort().values
                 selected[token, : len(best)] = best
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x
 
 
 def _chunks(batch: Batch) -> Iterator[tuple[slice, int, Tensor]]:

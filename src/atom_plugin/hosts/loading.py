@@ -1,0 +1,56 @@
+"""Loads our model for a host, and verifies that the host has built on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from atom_plugin import machine
+from atom_plugin.contract import Limits
+from atom_plugin.hosts import report
+from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.hosts.seams import Host
+from atom_plugin.hosts.tensor_parallel import HostTensorParallelGroup
+from atom_plugin.kernels import selection
+from atom_plugin.models.loading import Source, load_model
+from atom_plugin.models.model import Model
+
+FP8_CACHES = ("fp8", "fp8_e4m3")
+
+
+class HostedModel(torch.nn.Module):
+    """Each host's wrapper of our model is one of these."""
+
+    decoder: Model
+
+    def load(
+        self, source: Source, dtype: torch.dtype, kv_dtype: str, limits: Limits, tp_group: Any
+    ) -> None:
+        """`tp_group` is the host's own."""
+        group, fp8_cache = HostTensorParallelGroup(tp_group), kv_dtype in FP8_CACHES
+        self.decoder = load_model(source, dtype, selection.backend(), limits, group, fp8_cache)
+
+
+def set_torch_threads(model: torch.nn.Module) -> None:
+    """On a CPU. Idle torch threads spin, on the cores that our own threads need."""
+    all_native = isinstance(model, HostedModel) and selection.backend().name == "cpu"
+    torch.set_num_threads(1 if all_native else machine.usable_cores())
+
+
+def verify_and_announce(
+    host: Host,
+    model: Any,
+    model_config: Any,
+    tp_group: Any,
+    parts: Mapping[str, tuple[type, type]],
+) -> None:
+    """The last step of start-up. `parts` gives the class in use and ours, for each role."""
+    for role, (in_use, ours) in parts.items():
+        report.require_ours(role, in_use, ours)
+    decoder = None
+    if is_ours(model_config.hf_config):
+        report.require_ours("model", type(model), HostedModel)
+        decoder = model.decoder
+    if tp_group.rank_in_group == 0:
+        scheduler = parts["scheduler"][0].__name__
+        report.announce_model(host, scheduler, decoder, model_config.dtype, tp_group.world_size)

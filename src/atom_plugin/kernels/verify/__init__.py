@@ -1,0 +1,1 @@
+"""Compares a back end with `reference`: the self-check at load, and the problems that it uses."""

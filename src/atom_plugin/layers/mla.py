@@ -1,0 +1,152 @@
+"""Multi-head latent attention (MLA), in its absorbed form.
+
+Only the latent and one RoPE key are cached. Instead of expanding them to each head's key and
+value, we take the query into the latent's space and the result out of it. That is attention with
+one KV head, whose key holds its value, and it serves prefill and decode alike.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from atom_plugin.kernels.interface import Linear, Projection
+from atom_plugin.layers.builder import Builder
+from atom_plugin.layers.indexer import Indexer, topk_indices
+from atom_plugin.layers.rope import neox_order
+from atom_plugin.layers.state import PagedKV
+from atom_plugin.quantised import Quantised, identity_like
+from atom_plugin.weights.sharding import head_shares
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaConfig:
+    hidden_size: int
+    num_heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    scale: float
+    rms_norm_eps: float
+    rope_interleave: bool  # neighbouring features are rotated together
+    attention_bias: bool
+    index_topk: int | None  # attend only to the keys that the last indexer selected
+
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def cached_dim(self) -> int:
+        return self.kv_lora_rank + self.qk_rope_head_dim
+
+
+class LatentAttention:
+    def __init__(
+        self, build: Builder, name: str, config: MlaConfig, cos_sin: Tensor, indexer: Indexer | None
+    ) -> None:
+        self._build, self._config, self._cos_sin, self._indexer = build, config, cos_sin, indexer
+        own, _ = head_shares(config.num_heads, 1, build.tp_group.rank, build.tp_group.size)
+        heads, v_head_dim = own.stop - own.start, config.v_head_dim
+        spec = build.attention_spec(
+            name,
+            heads=heads,
+            kv_heads=1,
+            head_dim=config.cached_dim,
+            scale=config.scale,
+            latent=config.kv_lora_rank,
+            index_topk=config.index_topk,
+        )
+        self._kv = PagedKV(spec, build.backend.attention(spec))
+        self.state = {name: self._kv, **(indexer.state if indexer else {})}
+        self._load_input_projections(name, own)
+        self._absorb_kv_b_proj(f"{name}.kv_b_proj.weight", own)
+        self._o_proj = build.all_reduced(
+            build.row_parallel(
+                f"{name}.o_proj",
+                config.hidden_size,
+                config.num_heads * v_head_dim,
+                config.attention_bias,
+                slice(own.start * v_head_dim, own.stop * v_head_dim),
+            )
+        )
+        self._buffers = [
+            build.buffer("latents", sum(self._sizes)),
+            build.buffer("queries", heads * config.qk_head_dim),
+            build.buffer("latent queries", heads * config.cached_dim),
+            build.buffer("attended latents", heads * config.kv_lora_rank),
+            build.buffer("attended", heads * v_head_dim),
+        ]
+        self._topk_indices = topk_indices(build, config.index_topk) if config.index_topk else None
+
+    def __call__(self, out: Tensor, x: Tensor) -> None:
+        rank, nope = self._config.kv_lora_rank, self._config.qk_nope_head_dim
+        qkv_a, q, latent_q, latent_out, attended = (buffer[: len(x)] for buffer in self._buffers)
+        cache, plan = self._kv.binding
+        self._qkv_a_proj(qkv_a, x)
+        q_a, key = qkv_a.split(self._sizes, dim=1)
+        if self._config.q_lora_rank:
+            self._q_a_norm(q_a, q_a)
+            self._q_b_proj(q, q_a)
+        else:
+            q = q_a
+        if self._quantise_latent:
+            self._kv_a_norm(latent_out[:, :rank], key[:, :rank])
+            self._quantise_latent(key[:, :rank], latent_out[:, :rank])
+        else:
+            self._kv_a_norm(key[:, :rank], key[:, :rank])
+        if self._indexer:
+            self._indexer(x, q_a)
+
+        def heads(rows: Tensor) -> Tensor:
+            return rows.unflatten(1, (self._kv.spec.heads, -1))
+
+        self._w_uk(heads(latent_q)[..., :rank], heads(q)[..., :nope])
+        self._build.backend.copy(heads(latent_q)[..., rank:], heads(q)[..., nope:])
+        self._kv.kernel.rotate_and_cache(latent_q, key, None, self._cos_sin, cache, plan)
+        selected = None if self._topk_indices is None else self._topk_indices[: len(x)]
+        self._kv.kernel.run(latent_out, latent_q, cache, plan, selected)
+        self._w_uv(heads(attended), heads(latent_out))
+        self._o_proj(out, attended)
+
+    def _load_input_projections(self, name: str, heads: slice) -> None:
+        build, config = self._build, self._config
+        hidden_size, bias, eps = config.hidden_size, config.attention_bias, config.rms_norm_eps
+        interleaved = config.qk_rope_head_dim if config.rope_interleave else 0
+
+        def queries(part: str, inputs: int) -> Projection:
+            own, outputs = range(heads.start, heads.stop), config.num_heads * config.qk_head_dim
+            rows = neox_order(config.qk_head_dim, config.qk_nope_head_dim, interleaved, own)
+            return build.column_parallel(f"{name}.{part}", outputs, inputs, rows=rows)
+
+        if rank := config.q_lora_rank:
+            q_a_proj = build.column_parallel(f"{name}.q_a_proj", rank, hidden_size, bias)
+            self._q_a_norm = build.norm(f"{name}.q_a_layernorm", rank, eps)
+            self._q_b_proj = build.backend.linear(queries("q_b_proj", rank))
+        else:
+            q_a_proj = queries("q_proj", hidden_size)
+        rows = neox_order(config.cached_dim, config.kv_lora_rank, interleaved)
+        kv_a_proj = build.column_parallel(
+            f"{name}.kv_a_proj_with_mqa", config.cached_dim, hidden_size, bias, rows
+        )
+        self._qkv_a_proj = build.merged_linear(q_a_proj, kv_a_proj)
+        self._sizes = [len(q_a_proj.weight), config.cached_dim]
+        self._kv_a_norm = build.norm(f"{name}.kv_a_layernorm", config.kv_lora_rank, eps)
+
+    def _absorb_kv_b_proj(self, name: str, heads: slice) -> None:
+        """The one matrix that does not stay quantised: its key half, W_UK, is used transposed."""
+        build, config = self._build, self._config
+        halves = [config.qk_nope_head_dim, config.v_head_dim]
+        width = sum(halves)
+        matrix = build.matrices.view(name, config.num_heads * width, config.kv_lora_rank)
+        matrix = matrix[heads.start * width : heads.stop * width]
+        self._quantise_latent: Linear | None = None
+        if isinstance(matrix, Quantised):
+            if matrix.input_quant:
+                identity = build.matrices.load(identity_like(matrix))
+                self._quantise_latent = build.backend.linear(Projection(identity))
+            matrix = matrix.dense()
+        w_uk, w_uv = matrix.unflatten(0, (-1, width)).split(halves, dim=1)
+        self._w_uk = build.backend.head_linear(build.checkpoint.load(w_uk.mT))
+        self._w_uv = build.backend.head_linear(build.checkpoint.load(w_uv))

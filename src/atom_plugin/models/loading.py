@@ -1,0 +1,59 @@
+"""Builds one rank's model from a checkpoint."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from atom_plugin import machine
+from atom_plugin.contract import Limits, TensorParallelGroup
+from atom_plugin.kernels.interface import Backend, refusing_unsupported
+from atom_plugin.layers.builder import Builder
+from atom_plugin.log import logger
+from atom_plugin.models.config import Config
+from atom_plugin.models.model import WHOLE, Model, Part
+from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.weights.checkpoint import Checkpoint
+from atom_plugin.weights.files import locate
+from atom_plugin.weights.formats import read_format
+from atom_plugin.weights.index import Stored, index_files
+from atom_plugin.weights.matrices import Matrices
+
+
+@dataclass(frozen=True)
+class Source:
+    fields: Mapping[str, Any]  # of config.json
+    index: Mapping[str, Stored]
+
+    @staticmethod
+    def at(
+        path: str, fields: Mapping[str, Any], revision: str | None = None, cache: str | None = None
+    ) -> "Source":
+        """`path` is a folder, or a name on the hub, whose weights are downloaded into `cache`."""
+        return Source(fields, index_files(locate(path, revision, cache)))
+
+
+def load_model(
+    source: Source,
+    dtype: torch.dtype,
+    backend: Backend,
+    limits: Limits,
+    tp_group: TensorParallelGroup,
+    fp8_cache: bool = False,
+    part: Part = WHOLE,
+) -> Model:
+    config = Config(source.fields)
+    checkpoint = Checkpoint(source.index, dtype, backend.device)
+    matrices = Matrices(checkpoint, read_format(config.get("quantization_config")))
+    build = Builder(checkpoint, matrices, backend, limits, tp_group, fp8_cache)
+    family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[config['architectures'][0]]}")
+    with refusing_unsupported():
+        model = Model(family(config, build), part)
+    checkpoint.finish()
+    # A stage does not read the keys of the layers that it lacks.
+    if tp_group.rank == 0 and part.layers is None and (unread := config.unread()):
+        logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
+    machine.release_freed_memory()
+    return model

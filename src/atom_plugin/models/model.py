@@ -1,0 +1,121 @@
+"""A range of a family's blocks, ready to run: a whole model, a draft or a stage of a pipeline."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+from tqdm import tqdm
+
+from atom_plugin.contract import KVCache
+from atom_plugin.errors import AtomError
+from atom_plugin.kernels.interface import Plan
+from atom_plugin.layers.block import Stream
+from atom_plugin.layers.state import PagedKV, State
+from atom_plugin.layers.vocabulary import EmbeddingAndHead
+from atom_plugin.models.family import Family
+
+# Steps up to this size are recorded and replayed. In larger ones Python's share is negligible.
+_LARGEST_RECORDED = 128
+
+
+@dataclass(frozen=True)
+class Part:
+    """Which part of a checkpoint a model is. The default is all of it."""
+
+    prefix: str = ""  # of its state's names, to tell two models of one process apart
+    layers: range | None = None
+    taps: tuple[int, ...] = ()  # the layers whose input is kept, as EAGLE-3 needs
+
+
+WHOLE = Part()
+
+
+class Model:
+    """A host calls `bind` once. Each step it updates its plans, then calls `forward`."""
+
+    def __init__(self, family: Family, part: Part = WHOLE) -> None:
+        config, build, hidden_size = family.config, family.build, family.hidden_size
+        every_layer = range(config["num_hidden_layers"])
+        layers = every_layer if part.layers is None else part.layers
+        if not layers or every_layer[layers.start : layers.stop] != layers:
+            raise AtomError(f"layers {layers} are not a run of the model's {len(every_layer)}")
+        if any(layer not in layers for layer in part.taps):
+            raise AtomError(f"the tapped layers {part.taps} are not all among {layers}")
+        self.family, self.build = family, build
+        self.is_first, self.is_last = layers.start == 0, layers.stop == len(every_layer)
+        build.first_layer = layers.start
+        # First, so that the largest tensor is unpacked while little else is in memory.
+        self._vocabulary = EmbeddingAndHead(
+            build,
+            config["vocab_size"],
+            hidden_size,
+            tied=config.get("tie_word_embeddings", False),
+            has_embedding=self.is_first,
+            has_head=self.is_last,
+            logit_scale=family.logit_scale,
+            soft_cap=family.logit_soft_cap,
+        )
+        quiet = build.tp_group.rank > 0 or build.backend.device.type == "meta"
+        shown = tqdm(layers, "atom: loading", unit="layer", mininterval=2, disable=quiet)
+        self._blocks = {layer: family.block(f"model.layers.{layer}", layer) for layer in shown}
+        self._final_norm = family.norm("model.norm")
+        family.refuse_unread_windows()
+        build.checkpoint.skip(*(f"model.layers.{i}." for i in every_layer if i not in layers))
+        self.state: State = {
+            part.prefix + name: state
+            for block in self._blocks.values()
+            for name, state in block.state.items()
+        }
+        self._residual = build.buffer("residual", hidden_size)
+        self._normed = build.buffer("normed", hidden_size)
+        self._update = build.buffer("update", hidden_size)
+        self._taps = {layer: build.buffer(f"tap {layer}", hidden_size) for layer in part.taps}
+        self._recorded: dict[int, Callable[[], None]] = {}
+
+    def bind(self, provide: Callable[[str, PagedKV], tuple[KVCache, Plan]]) -> None:
+        """Asks `provide` for the memory of each named state, and for the plan of its group."""
+        for name, state in self.state.items():
+            state.bind(*provide(name, state))
+        self._recorded.clear()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Takes token ids, or what the stage before gave, and gives hidden states.
+
+        The last stage's are normalised for `logits`. The next step overwrites them.
+        """
+        tokens = inputs.shape[0]
+        residual = self._residual[:tokens]
+        if self.is_first:
+            self._vocabulary.embed(residual, inputs)
+            if self.family.embedding_scale != 1:
+                residual.mul_(self.family.embedding_scale)
+        else:
+            residual.copy_(inputs)
+        if tokens > _LARGEST_RECORDED:
+            self._run_blocks(tokens)
+        else:
+            if tokens not in self._recorded:
+                step = functools.partial(self._run_blocks, tokens)
+                self._recorded[tokens] = self.build.backend.record(step)
+            self._recorded[tokens]()
+        return self._normed[:tokens] if self.is_last else residual
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._vocabulary.logits(hidden)
+
+    def tapped(self, tokens: int) -> list[Tensor]:
+        """Copies of the hidden states that entered each tapped layer in the last step."""
+        return [tap[:tokens] * self.family.stream_scale for tap in self._taps.values()]
+
+    def _run_blocks(self, tokens: int) -> None:
+        backend = self.build.backend
+        stream = Stream(self._residual[:tokens], self._normed[:tokens], self._update[:tokens])
+        for layer, block in self._blocks.items():
+            if layer in self._taps:
+                backend.copy(self._taps[layer][:tokens], stream.hidden(backend))
+            block(stream)
+        if self.is_last:
+            stream.normed(self._final_norm)
+        else:
+            stream.hidden(backend)

@@ -1,0 +1,30 @@
+"""The families whose blocks need more of the GPU back ends than Llama's, against transformers."""
+
+import pytest
+import torch
+
+from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.gpu import INTERPRETER
+from atom_plugin.kernels.triton.backend import TritonBackend
+from atom_plugin.kernels.verify.checked import CheckedBackend
+from tests import oracle
+from tests.models.families import save
+from tests.models.test_llama import TOKENS
+from tests.runner import Runner
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "order", [[TritonBackend], [AiterBackend, TritonBackend]], ids=["triton", "aiter"]
+)
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma3_text", "granite", "ministral3", "phi3", "minimax_m2"]
+)
+def test_fp32_logits(tmp_path, family, order):
+    backend = CheckedBackend([each(INTERPRETER) for each in order], INTERPRETER, forced=True)
+    tokens = TOKENS[:71]  # past the windows, and Ministral's first step in scale
+    found = Runner(save(tmp_path, family), backend, torch.float32, context=80).logits(tokens, 70)
+    wanted = oracle.logits(oracle.load(tmp_path), tokens)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    assert "reference" not in {choice.backend.name for choice in backend.choices.values()}
