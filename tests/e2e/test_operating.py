@@ -1,7 +1,6 @@
 """What an operator sees of a server, from its first log lines to its end."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -42,10 +41,8 @@ def test_sigterm_drains_and_ends_every_process(server):
     engine.suspend()  # so that the drain lasts as long as we need
     server.process.send_signal(signal.SIGTERM)
     wait_until(lambda: server.health() != 200)
-    with ThreadPoolExecutor() as pool:
-        refused = pool.submit(server.http.post, "/v1/completions", json=request)
-        assert server.health() == 503
-        assert refused.result(timeout=60).status_code == 503
+    assert server.health() == 503
+    assert server.http.post("/v1/completions", json=request, timeout=60).status_code == 503
     engine.resume()
     assert list(stream)[-1].choices[0].finish_reason == "length"
     server.wait_for_exit()

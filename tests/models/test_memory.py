@@ -17,13 +17,13 @@ _LOAD = """
 import re, sys, torch
 from atom_plugin.contract import Limits, Ranks
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.models import config, decoder, registry
+from atom_plugin.models import config_file, decoder, registry
 from atom_plugin.weights import files, index
 
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-fields, stored = config.read_fields(sys.argv[1]), index.index_files(files.locate(sys.argv[1]))
+fields, stored = config_file.read_fields(sys.argv[1]), index.index_files(files.locate(sys.argv[1]))
 limits, before = Limits(2048, 256, fields["max_position_embeddings"]), resident(sys.argv[2])
 model = registry.load_model(
     fields["architectures"][0], fields, stored, torch.bfloat16, CpuBackend(), limits, Ranks()

@@ -15,10 +15,10 @@ import psutil
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_observability, get_parallel
-from starlette.responses import JSONResponse
 
 from atom_plugin import activation
 from atom_plugin.hosts.seams import Seam
+from atom_plugin.hosts.unavailable import unavailable, while_draining
 from atom_plugin.log import logger
 from atom_plugin.scheduling.counters import CounterExporter, Counters
 from atom_plugin.scheduling.liveness import LINGER_SECONDS, POLL_SECONDS, StallDetector, kill_all
@@ -114,8 +114,10 @@ class _Watch:
     async def __call__(self, scope: dict, receive: Any, send: Any) -> None:
         self._task = self._task or asyncio.create_task(self._run())
         app = self._app
-        if self._lost and scope["type"] == "http":
-            app = JSONResponse({"error": {"message": self._lost}}, HTTPStatus.SERVICE_UNAVAILABLE)
+        if scope["type"] == "http" and self._lost:
+            app = unavailable(self._lost)
+        elif self._manager.gracefully_exit:  # SGLang would take new work for as long as any came.
+            app = while_draining(app, scope)
         await app(scope, receive, send)
 
     def _count_output(self, *args: Any, **kwargs: Any) -> Any:

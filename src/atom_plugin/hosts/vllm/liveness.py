@@ -8,16 +8,15 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from starlette.responses import JSONResponse
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from atom_plugin import activation
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts.unavailable import while_draining
 from atom_plugin.log import logger
 from atom_plugin.scheduling.counters import CounterExporter, Counters
 from atom_plugin.scheduling.liveness import (
@@ -68,10 +67,7 @@ class _Watch:
 
     async def _serve(self, scope: dict, receive: Any, send: Any) -> None:
         """While it drains, vLLM would look healthy and answer each new request with 500."""
-        app = self._app
-        if self._stop_requested and scope["type"] == "http" and "/metrics" not in scope["path"]:
-            error = {"error": {"message": "atom: the server is shutting down"}}
-            app = JSONResponse(error, HTTPStatus.SERVICE_UNAVAILABLE)
+        app = while_draining(self._app, scope) if self._stop_requested else self._app
         await app(scope, receive, send)
 
     async def run(self, stock_watchdog: Coroutine[Any, Any, None]) -> None:
