@@ -103,14 +103,14 @@ HOSTS_FILES = {
     **{name: [name] for name in ("llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe")},
     **{name: [name] for name in ("glm4_moe", "gpt_oss", "granite", "gemma2", "minimax_m2")},
     "gemma3_text": ["gemma3", "gemma3_causal"],
-    "ministral3": ["ministral3", "mistral"],
+    "ministral3": ["ministral3", "mistral", "llama"],
     "phi3": ["phi3", "llama"],
     "mistral": ["mistral", "llama"],
     "glm_moe_dsa": ["deepseek_v2"],
 }
 # What those files take from a config that is no option of the model's maths.
 NOT_OPTIONS = """
-    __class__ get_text_config architectures model_type dtype pad_token_id vision_config
+    __class__ _name_or_path get_text_config architectures model_type dtype pad_token_id vision_config
     target_layer_count target_hidden_size original_num_attention_heads original_intermediate_size
     use_cache routing_method_type moe_router_dtype ada_rms_norm_t_cond_dim
 """

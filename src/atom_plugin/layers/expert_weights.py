@@ -11,6 +11,7 @@ from atom_plugin.quantised import Weight, combine
 from atom_plugin.weights.matrices import columns
 
 _PARTS = ("gate_proj", "up_proj", "down_proj")
+_MIXTRAL_PARTS = ("w1", "w3", "w2")
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,11 @@ class ExpertReader:
     hidden: int
     inner: int
 
-    def read(self, name: str, parts: tuple[str, str, str] = _PARTS) -> ExpertWeights:
-        """Fused as transformers keeps them, or else one by one, with these names for the parts."""
+    def read(self, name: str) -> ExpertWeights:
+        """Fused as transformers keeps them, or else one by one."""
         if f"{name}.gate_up_proj" in self.build.matrices:
             return self.fused(f"{name}.gate_up_proj", f"{name}.down_proj")
+        parts = _MIXTRAL_PARTS if f"{name}.0.w1.weight" in self.build.matrices else _PARTS
         each = [self._plain(f"{name}.{expert}", parts, 1)[0] for expert in range(self.count)]
         return _weights(name, *_stacked(name, each))
 

@@ -82,6 +82,7 @@ class Family(ABC):
         self, name: str, spec: AttentionSpec, rope_of: str | None = None, **options: Any
     ) -> GroupedQueryAttention:
         """`options` are `GroupedQueryAttention`'s, and `rope_of` is as for `cos_sin`."""
+        self.config.require(rope_is_neox_style=True)
         cos_sin, name = self.cos_sin(rope_of), f"{name}.self_attn"
         return GroupedQueryAttention(self.build, name, self.hidden_size, spec, cos_sin, **options)
 

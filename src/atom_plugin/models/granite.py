@@ -8,6 +8,7 @@ from atom_plugin.models.family import Family
 
 class Granite(Family):
     def configure(self) -> None:
+        self.config.require(layer_rope_theta=None, attention_sinks=False, bias=False, logit_scale=1)
         # The hidden states stay divided by the embedding's multiplier. Only norms read them, and
         # those give the same result once their epsilon is scaled to match.
         self.stream_scale = self.config["embedding_multiplier"]

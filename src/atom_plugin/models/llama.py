@@ -7,9 +7,13 @@ from atom_plugin.models.family import Family
 
 
 class Llama(Family):
+    def configure(self) -> None:
+        self.config.require(logit_scale=1.0)
+        # Where a family has no biases, a checkpoint that has them is refused for its tensors.
+        self.config.accept("attention_bias", "bias", "qkv_bias")
+
     def attention(self, name: str, layer: int) -> Attention:
         config = self.config
-        config.require(logit_scale=1.0, rope_is_neox_style=True)
         bias = config.get("bias") is True or config.get("attention_bias", False)
         spec = self.attention_spec(name, sliding_window=self.sliding_window(layer))
         return self.gqa(name, spec, qkv_bias=config.get("qkv_bias", bias), o_bias=bias)

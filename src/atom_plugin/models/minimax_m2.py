@@ -17,7 +17,7 @@ class MiniMaxM2(Mixtral):
         config.require(scoring_func="sigmoid", use_routing_bias=True, shared_intermediate_size=0)
         if rotary_dim := config.get("rotary_dim"):  # which the config's own code does not convert
             self.config = config.replaced(partial_rotary_factor=rotary_dim / self.head_dim)
-        config.accept("use_mtp", "mtp_transformer_layers")
+        config.accept("max_model_len", "use_mtp", "mtp_transformer_layers")
         self.skip_mtp_layers(config.get("num_mtp_modules", 0))
 
     def attention(self, name: str, layer: int) -> Attention:

@@ -16,7 +16,7 @@ class Mixtral(Mistral):
             self.build,
             self.build.router_weights(f"{name}.gate", count, self.hidden_size),
             self.routing(name, count),
-            reader.read(f"{name}.experts", parts=("w1", "w3", "w2")),
+            reader.read(f"{name}.experts"),
         )
 
     def routing(self, name: str, num_experts: int) -> Routing:

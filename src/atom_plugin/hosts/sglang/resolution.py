@@ -46,6 +46,7 @@ def _resolve(server_args: Any, stock_step: Callable[[Any], None]) -> None:
     tokenizer = seams.RESOLVED.resolve()(server_args).tokenizer_path
     if outer := getattr(served.hf_config, "atom_text_part_of", None):
         report.warn_of_text_part(outer)
+        seams.DECLARE.resolve()(server_args, NAME, language_model_only=False)  # That is done.
     if not ours:
         report.warn_of_fallback(served.hf_config.architectures[0])
     elif not server_args.skip_tokenizer_init and Path(tokenizer).is_dir():
