@@ -16,7 +16,17 @@ from hypothesis.stateful import (
 
 from atom_plugin.scheduling import ledger as ledger_module
 from atom_plugin.scheduling.counters import Counters
-from atom_plugin.scheduling.ledger import DELIVER, DROP, NAN_TOKEN, Action, Ledger, Ruling
+from atom_plugin.scheduling.ledger import (
+    DELIVER,
+    DROP,
+    DROP_MIDDLE_CHUNK,
+    NAN_TOKEN,
+    NONE_ALLOWED,
+    NONE_ALLOWED_TOKEN,
+    Action,
+    Ledger,
+    Ruling,
+)
 
 
 @dataclass
@@ -70,7 +80,10 @@ class LedgerMachine(RuleBasedStateMachine):
         self.steps.append(step)
 
     @precondition(lambda self: self.steps)
-    @rule(accepted=st.integers(1, 3), token=st.sampled_from([5, 5, 5, NAN_TOKEN]))
+    @rule(
+        accepted=st.integers(1, 3),
+        token=st.sampled_from([5, 5, 5, 5, NAN_TOKEN, NONE_ALLOWED_TOKEN]),
+    )
     def land(self, accepted, token):
         step = self.steps.pop(0)
         tokens = {id(claim.request): [token] * min(accepted, claim.entitled) for claim in step}
@@ -79,8 +92,13 @@ class LedgerMachine(RuleBasedStateMachine):
             assert request is claim.request
             missing = claim.entitled - claim.reserved
             self.counters.stale_outputs += claim.stale and claim.entitled > 0
-            if claim.doomed or not claim.entitled:
+            if claim.doomed:
                 assert ruling == DROP
+            elif not claim.entitled:
+                assert ruling == DROP_MIDDLE_CHUNK
+            elif token == NONE_ALLOWED_TOKEN:
+                assert ruling == NONE_ALLOWED
+                self.replace(request)
             elif token == NAN_TOKEN:
                 assert ruling == Ruling(Action.FAIL, reason="NaN logits")
                 self.counters.requests_failed += 1

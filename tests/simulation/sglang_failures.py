@@ -17,10 +17,12 @@ from tests.simulation.sglang_driver import SglangEngine, host, rid  # It must lo
 from atom_plugin.hosts.sglang import HOST
 from atom_plugin.hosts.sglang.scheduler import AtomScheduler
 from atom_plugin.scheduling.counters import Counters
+from atom_plugin.scheduling.ledger import NONE_ALLOWED
 from tests.simulation.core import (
     VOCAB,
     Clients,
     Job,
+    Output,
     Scenario,
     Violation,
     continuation,
@@ -66,12 +68,19 @@ def retract_now(engine, clients):
     engine.retract_every = None
 
 
+def take_for_middle_chunk(batch, req, is_middle):
+    if BEFORE_1_0:
+        req.inflight_middle_chunks = int(is_middle)
+    else:
+        batch.chunked_req = req if is_middle else None
+
+
 class Forgetful(host.Scheduler):
     """Leaves no slot for the first token of a prompt that hits the cache and ends in one chunk."""
 
     def run_batch(self, batch):
         if batch.forward_mode.is_extend() and batch.prefix_lens[0] and batch.extend_lens[0] < 16:
-            batch.reqs[0].inflight_middle_chunks = 1
+            take_for_middle_chunk(batch, batch.reqs[0], True)
         return super().run_batch(batch)
 
 
@@ -99,11 +108,76 @@ def test_withheld_reservation_is_back_filled():
     assert counters(resend_long_prompt(OursOverForgetful)) == Counters(placeholders_backfilled=1)
 
 
-if BEFORE_1_0:  # 1.0 keeps no count that could be wrong.
+def test_withheld_reservation_loses_the_first_token_without_the_ledger():
+    with pytest.raises(Violation, match="wrong tokens for again"):
+        resend_long_prompt(Forgetful)
 
-    def test_withheld_reservation_loses_the_first_token_without_the_ledger():
-        with pytest.raises(Violation, match="wrong tokens for again"):
-            resend_long_prompt(Forgetful)
+
+class DeliversMiddleChunks(host.Scheduler):
+    """Takes the token sampled after a middle chunk for the request's first."""
+
+    def run_batch(self, batch):
+        if self.chunked_req is not None:
+            take_for_middle_chunk(batch, self.chunked_req, False)
+        return super().run_batch(batch)
+
+
+class OursOverDeliversMiddleChunks(AtomScheduler, DeliversMiddleChunks):
+    pass
+
+
+def prefill_in_chunks(scheduler, depth):
+    engine, clients = start(scheduler, step_tokens=32, steps_in_flight=depth)
+    job = clients.add(Job("chunked", prompt(100), 4))
+    clients.drain()
+    assert chunks(engine, job)[:4] == [32, 32, 32, 4] and all_complete(clients)
+    return engine
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_middle_chunk_that_the_host_would_deliver_is_dropped(depth):
+    assert counters(prefill_in_chunks(OursOverDeliversMiddleChunks, depth)) == Counters()
+    with pytest.raises(Violation, match="wrong tokens for chunked"):
+        prefill_in_chunks(DeliversMiddleChunks, depth)
+
+
+class NeverZeroes(host.Scheduler):
+    """Retracts a request, and still expects its token in flight. That is SGLang's placeholder."""
+
+    def _add_request_to_queue(self, req, *args, **kwargs):
+        super()._add_request_to_queue(req, *args, **kwargs)
+        req.is_retracted = False
+
+    def still_in_batch(self, req):  # SGLang 1.0
+        return not req.finished()
+
+
+class OursOverNeverZeroes(AtomScheduler, NeverZeroes):
+    pass
+
+
+def retract_with_a_wrong_token_in_flight(scheduler):
+    """The step's KV is freed under it, so nothing says that its token is right."""
+    engine, clients = start(scheduler)
+    clients.add(Job("survivor", prompt(10), 30))
+    step_until(clients, lambda: len(engine.worker.steps) > 4)
+    job = clients.add(Job("victim", prompt(11), 20))
+    step_until(clients, lambda: len(clients.received[job]) > 2)
+    healthy = engine.worker.logits
+    engine.worker.logits = lambda tokens: healthy([tokens[0], (tokens[1] + 1) % VOCAB])
+    clients.step()
+    engine.worker.logits = healthy
+    retract_now(engine, clients)
+    clients.drain()
+    assert engine.counts()["preemptions"] == 1 and all_complete(clients)
+    return engine
+
+
+def test_stale_output_that_the_host_would_deliver_is_dropped():
+    engine = retract_with_a_wrong_token_in_flight(OursOverNeverZeroes)
+    assert counters(engine) == Counters(placeholders_zeroed=1, stale_outputs=1)
+    with pytest.raises(Violation, match="wrong tokens for victim"):
+        retract_with_a_wrong_token_in_flight(NeverZeroes)
 
 
 def test_retraction_zeroes_placeholders_and_drops_stale_output_once():
@@ -367,6 +441,21 @@ def test_nan_logits_fail_their_request_alone(delivered, depth):
     again = clients.add(Job("again", jobs[1].prompt, 8))
     clients.drain()
     assert chunks(engine, again)[0] == (8 if delivered else 40)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_request_that_allows_no_token_ends_alone_under_the_stock_sampler(depth):
+    engine, clients = start(steps_in_flight=depth)
+    fine = clients.add(Job("fine", prompt(10), 8))
+    bans = dict.fromkeys(map(str, range(VOCAB)), -torch.inf)
+    engine.add(Job("cornered", prompt(11), 8), logit_bias=bans, frequency_penalty=0.5)
+    outputs = [output for _ in range(12) for output in engine.step()]
+    assert [each for each in outputs if each.id == "cornered"] == [
+        Output("cornered", [], True, NONE_ALLOWED.reason)
+    ]
+    tokens = [token for each in outputs if each.id == "fine" for token in each.tokens]
+    assert tokens == fine.expected() and not engine.leaks()
+    assert counters(engine) == Counters()
 
 
 def test_broken_bookkeeping_fails_its_request_alone():

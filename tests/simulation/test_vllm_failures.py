@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from atom_plugin.hosts.vllm.scheduler import AtomScheduler
 from atom_plugin.scheduling.counters import Counters
-from atom_plugin.scheduling.ledger import NAN_TOKEN
+from atom_plugin.scheduling.ledger import NAN_TOKEN, NONE_ALLOWED, NONE_ALLOWED_TOKEN
 from tests.simulation.core import (
     Clients,
     Job,
@@ -50,11 +50,6 @@ class Forgetful(AsyncScheduler):
             if new.num_computed_tokens:
                 self.requests[new.req_id].num_output_placeholders = 0
 
-    def _update_request_with_output(self, request, tokens, **options):
-        if request.num_output_placeholders < len(tokens):
-            raise IndexError("no slot for this output")
-        return super()._update_request_with_output(request, tokens, **options)
-
 
 class OursOverForgetful(AtomScheduler, Forgetful):
     pass
@@ -81,9 +76,72 @@ def test_withheld_reservation_is_back_filled():
     assert resend_long_prompt(OursOverForgetful) == Counters(placeholders_backfilled=1)
 
 
-def test_withheld_reservation_kills_the_engine_without_the_ledger():
-    with pytest.raises(IndexError, match="no slot"):
-        resend_long_prompt(Forgetful)
+class ForgetsDrafts(AsyncScheduler):
+    """In one step it reserves no slots for the drafts. vLLM bears a count of 0, but not of 1."""
+
+    def _update_after_schedule(self, step):
+        super()._update_after_schedule(step)
+        for request_id in step.num_scheduled_tokens:
+            request = self.requests[request_id]
+            if self.current_step == 3:
+                request.num_output_placeholders = 1
+            request.next_decode_eligible_step = self.current_step + 2  # after this step has landed
+
+
+class OursOverForgetsDrafts(AtomScheduler, ForgetsDrafts):
+    pass
+
+
+def accept_drafts_with_no_slots(scheduler):
+    engine, clients = start(scheduler, drafts=3)
+    engine.executor.draft = lambda row, count: row.truth[len(row.tokens) :][:count]
+    clients.add(Job("drafted", prompt(10), 21))
+    clients.drain()
+    assert all_complete(clients)
+    return engine
+
+
+def test_drafts_with_no_slots_are_back_filled():
+    engine = accept_drafts_with_no_slots(OursOverForgetsDrafts)
+    assert engine.scheduler.ledger.counters == Counters(placeholders_backfilled=3)
+
+
+def test_drafts_with_no_slots_break_the_engine_without_the_ledger():
+    with pytest.raises(AssertionError if __debug__ else Violation):
+        accept_drafts_with_no_slots(ForgetsDrafts)
+
+
+class NeverZeroes(AsyncScheduler):
+    """Preempts a request, and leaves its placeholders as they were."""
+
+    def _preempt_request(self, request, *args, **kwargs):
+        counts = {name: value for name, value in vars(request).items() if "placeholder" in name}
+        super()._preempt_request(request, *args, **kwargs)
+        vars(request).update(counts)
+
+
+class OursOverNeverZeroes(AtomScheduler, NeverZeroes):
+    pass
+
+
+def preempt_in_flight(scheduler, depth):
+    engine, clients = start(scheduler, steps_in_flight=depth, kv_tokens=96, max_length=96)
+    clients.add(Job("survivor", prompt(20), 50))
+    clients.add(Job("victim", prompt(21), 50))
+    clients.drain()
+    assert engine.requests[1].num_preemptions == 1 and all_complete(clients)
+    return engine
+
+
+@pytest.mark.parametrize("depth", [2, 4])
+def test_placeholders_that_the_host_leaves_are_zeroed(depth):
+    counters = preempt_in_flight(OursOverNeverZeroes, depth).scheduler.ledger.counters
+    assert counters == Counters(placeholders_zeroed=depth - 1, stale_outputs=depth - 1)
+
+
+def test_placeholders_that_the_host_leaves_break_the_request_without_the_ledger():
+    with pytest.raises(Violation):
+        preempt_in_flight(NeverZeroes, depth=4)
 
 
 @pytest.mark.parametrize("depth", [2, 3, 4])
@@ -320,6 +378,48 @@ def test_bad_output_fails_its_request_alone(tamper, reason, depth):
     assert clients.received[healthy] == healthy.expected()
     assert chunks(engine, again)[0] == 40  # The failed request's KV is not trusted.
     assert engine.scheduler.ledger.counters == Counters(requests_failed=1)
+
+
+def cached_tokens(engine, request):
+    return engine.scheduler.kv_cache_manager.get_computed_blocks(request)[1]
+
+
+@pytest.mark.parametrize("token", [NAN_TOKEN, None], ids=["NaN", "sound"])
+@pytest.mark.parametrize("fate", ["preempted", "aborted"])
+def test_kv_that_gave_nan_leaves_the_cache_though_its_blocks_were_freed(fate, token):
+    engine, clients = start()
+    job = clients.add(Job("broken", prompt(40), 10))
+    if token:
+        engine.executor.tamper = sample([token])
+    clients.step()
+    engine.executor.tamper = lambda output: None
+    scheduler, request = engine.scheduler, engine.requests[0]
+    assert request.num_in_flight_tokens == 40
+    if fate == "aborted":
+        clients.abort(job)
+    else:
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, 0.0)
+    assert cached_tokens(engine, request) == 32
+    scheduler.set_pause_state(PauseState.PAUSED_ALL)  # The step lands before it is resumed.
+    step_until(clients, lambda: not engine.core.batch_queue)
+
+    assert cached_tokens(engine, request) == (0 if token else 32)
+    assert bool(clients.errors) == (fate == "preempted" and token is not None)
+    scheduler.set_pause_state(PauseState.UNPAUSED)
+    clients.drain()
+
+
+def test_a_request_that_allows_no_token_is_no_failure_of_the_server():
+    engine, clients = start(steps_in_flight=1)
+    broken = clients.add(Job("broken", prompt(40), 10))
+    engine.executor.tamper = sample([NONE_ALLOWED_TOKEN])
+    clients.step()
+    engine.executor.tamper = lambda output: None
+    clients.drain()
+    assert clients.errors == {broken: NONE_ALLOWED.reason}
+    assert cached_tokens(engine, engine.requests[0]) == 32
+    assert engine.scheduler.ledger.counters == Counters()
 
 
 def test_nan_counts_are_not_trusted_beside_drafts():

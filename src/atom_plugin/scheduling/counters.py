@@ -18,7 +18,7 @@ class Counters:
         default=0, metadata={"help": "Outputs that landed after their request was preempted."}
     )
     requests_failed: int = field(
-        default=0, metadata={"help": "Requests that the scheduler ended with an error."}
+        default=0, metadata={"help": "Requests that the scheduler ended with a server error."}
     )
 
 

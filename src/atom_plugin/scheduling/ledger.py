@@ -14,7 +14,9 @@ from typing import Generic, TypeVar
 from atom_plugin.scheduling.counters import Counters
 
 NAN_TOKEN = -2
-"""What a sampler returns for a row whose logits hold NaN."""
+"""What a sampler returns for a row whose logits hold NaN or +inf."""
+NONE_ALLOWED_TOKEN = -3
+"""What a sampler returns for a row in which the request's own constraints rule out every token."""
 
 R = TypeVar("R")
 
@@ -31,10 +33,18 @@ class Ruling:
     action: Action
     missing: int = 0
     reason: str = ""
+    bad_request: bool = False  # The failure is the client's fault, and the request's KV is sound.
 
 
 DELIVER = Ruling(Action.DELIVER)
 DROP = Ruling(Action.DROP)
+DROP_MIDDLE_CHUNK = Ruling(Action.DROP, reason="a middle prefill chunk")
+NONE_ALLOWED = Ruling(
+    Action.FAIL,
+    reason="no token is allowed: the request's constraints (allowed_token_ids, logit_bias,"
+    " bad_words, min_tokens with stop_token_ids, a grammar) together rule out every one",
+    bad_request=True,
+)
 
 
 @dataclass(slots=True)
@@ -112,12 +122,11 @@ class Ledger(Generic[R]):
             elif not 0 <= reserved <= entitled:
                 ruling = self.fail(request, f"{reserved} placeholders for {entitled} tokens")
             elif not entitled:
-                ruling = DROP
+                ruling = DROP_MIDDLE_CHUNK
             elif not 0 < len(tokens := tokens_of(request)) <= entitled:
                 ruling = self.fail(request, f"{len(tokens)} tokens from a step owing {entitled}")
             elif min(tokens) < 0:
-                reason = "NaN logits" if NAN_TOKEN in tokens else f"invalid token {min(tokens)}"
-                ruling = self.fail(request, reason)
+                ruling = self._rule_on_marker(request, tokens)
             elif reserved < entitled and not stale:
                 self.counters.placeholders_backfilled += entitled - reserved
                 ruling = Ruling(Action.BACKFILL, missing=entitled - reserved)
@@ -125,6 +134,14 @@ class Ledger(Generic[R]):
                 ruling = DELIVER
             rulings.append((request, ruling))
         return rulings
+
+    def _rule_on_marker(self, request: R, tokens: Sequence[int]) -> Ruling:
+        if NAN_TOKEN in tokens:
+            return self.fail(request, "NaN logits")
+        if NONE_ALLOWED_TOKEN in tokens:
+            self.forget(request)
+            return NONE_ALLOWED
+        return self.fail(request, f"invalid token {min(tokens)}")
 
     def preempt(self, request: R, deliver_in_flight: bool) -> None:
         """Zero the placeholders of `request`, and make its output in flight stale.

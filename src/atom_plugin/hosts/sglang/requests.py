@@ -1,4 +1,4 @@
-"""Checks a request or a control call before it reaches SGLang's scheduler."""
+"""Refuses the requests and control calls that our model, attention and sampler cannot serve."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,14 +43,6 @@ def _check_request(
     for field, feature in _REQUEST_FIELDS.items():
         if getattr(request, field, None) not in (None, False):
             raise ValueError(_message(feature, field))
-    vocabulary = manager.model_config.vocab_size
-    if not input_ids:
-        raise ValueError("the prompt is empty")
-    for token in (min(input_ids), max(input_ids)):
-        if not 0 <= token < vocabulary:
-            raise ValueError(f"token id {token} is out of vocabulary (0 to {vocabulary - 1})")
-    if not 0 <= (getattr(request, "top_logprobs_num", 0) or 0) <= vocabulary:
-        raise ValueError(f"the number of top logprobs must be between 0 and {vocabulary}")
     validate(manager, request, input_ids, **kwargs)
 
 

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from atom_plugin.contract import Sampling
 from atom_plugin.hosts.sglang import seams
+from atom_plugin.hosts.sglang.logits import markers
 from atom_plugin.hosts.sglang.platform import NAME
 from atom_plugin.kernels.interface import NO_TOKEN
 from atom_plugin.kernels.selection import backend
-from atom_plugin.scheduling.ledger import NAN_TOKEN
 
 _SEEDS = "sampling_seed" if seams.BEFORE_1_0 else "sampling_seeds"
 _LARGEST_SEED = 2**63 - 1
@@ -22,6 +22,8 @@ _LARGEST_SEED = 2**63 - 1
 
 class AtomSampler(stock.Sampler):
     """SGLang has already applied penalties, biases and grammars to the logits."""
+
+    marks_broken_rows = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,13 +51,18 @@ class AtomSampler(stock.Sampler):
             top_p_of_whole=True,
         )
         tokens = self._kernel.sample(logits, sampling)
+        broken = tokens == NO_TOKEN
+        marked = tokens
+        if not logits.is_cpu or broken.any():  # A GPU must not be asked.
+            marked = torch.where(broken, markers(logits.amax(dim=-1)), tokens)
+            tokens = tokens.clamp(min=0)
         if return_logprob:
             if not stock.SGLANG_RETURN_ORIGINAL_LOGPROB:
                 logits = logits / asked.temperatures
             self.output_logprob_processor.compute_logprobs(
                 self._kernel.log_softmax(logits), top_logprobs_nums, token_ids_logprobs, tokens
             ).write_output_to(logits_output)
-        return tokens.masked_fill_(tokens == NO_TOKEN, NAN_TOKEN)
+        return marked
 
     def compute_logprobs_only(self, *args: Any, **kwargs: Any) -> None:
         with OurLogSoftmax():

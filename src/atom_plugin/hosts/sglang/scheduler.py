@@ -1,12 +1,12 @@
 """SGLang's scheduler, acting on the ledger's rulings. It runs on any platform, under any model."""
 
-from collections.abc import Callable, Sequence
-from http import HTTPStatus
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from sglang.srt.environ import envs
-from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_schedule, get_serving
@@ -15,28 +15,30 @@ from atom_plugin import activation
 from atom_plugin.hosts import report
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.seams import Seam
-from atom_plugin.hosts.sglang import HOST, liveness, scheduler_repairs
-from atom_plugin.log import logger
-from atom_plugin.scheduling.ledger import DELIVER, NAN_TOKEN, Action, Ledger
+from atom_plugin.hosts.sglang import (
+    HOST,
+    liveness,
+    logits,
+    request_checks,
+    rulings,
+    scheduler_repairs,
+)
+from atom_plugin.hosts.sglang.seams import BEFORE_1_0
+from atom_plugin.scheduling.ledger import DELIVER, DROP_MIDDLE_CHUNK, Action, Ledger
 
 _CLASS = "sglang.srt.managers.scheduler.Scheduler"
 _STOCK = "sglang.srt.managers.scheduler:Scheduler"
 _HAS_EARLY_LANDING = hasattr(Scheduler, "should_process_last_batch_early")  # since 1.0
 
-SEAMS = (
+SEAMS: tuple[Seam, ...] = (
     Seam(f"{_STOCK}.run_batch", "placeholders are reserved there", ("batch",)),
     Seam(f"{_STOCK}.process_batch_result", "output is ruled on there", ("batch", "result")),
     Seam(f"{_STOCK}._add_request_to_queue", "a retracted request passes through it", ("req",)),
     Seam(f"{_STOCK}.send_abort_output", "a queued request ends there", ("abort_req", "req")),
     Seam(
         f"{_STOCK}._relay_forward_payload",
-        "the token that marks NaN logits must not reach the model",
+        "the token that marks a failed row must not reach the model",
         ("batch", "future_indices", "batch_result"),
-    ),
-    Seam(
-        "sglang.srt.model_executor.model_runner:ModelRunner.sample",
-        "NaN logits are found there when the sampler is not ours",
-        ("logits_output",),
     ),
     Seam(f"{_STOCK}.get_next_batch_to_run", "a first token is delivered before it"),
     Seam(
@@ -47,13 +49,17 @@ SEAMS = (
     Seam(f"{_STOCK}.on_idle", "an idle engine reports that it is alive from there"),
     Seam(f"{_STOCK}.get_init_info", "the scheduler in use is verified there"),
 )
+if not BEFORE_1_0:
+    SEAMS += (Seam(f"{_STOCK}.still_in_batch", "a dropped row is hidden there", ("req",)),)
 
 
 def install() -> None:
-    HOST.check((*SEAMS, *scheduler_repairs.SEAMS, *liveness.SEAMS))
+    HOST.check((*SEAMS, *scheduler_repairs.SEAMS, *liveness.SEAMS, *logits.SEAMS))
     HookRegistry.register(_CLASS, AtomScheduler, HookType.REPLACE)
     HookRegistry.register(f"{_CLASS}.get_init_info", _verify, HookType.BEFORE)
+    request_checks.install()
     liveness.install()
+    scheduler_repairs.install()
 
 
 def _verify(scheduler: Scheduler) -> None:
@@ -82,6 +88,7 @@ class AtomScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _refuse_unsupported()
         self.ledger: Ledger[Req] = Ledger()
+        self._dropped: set[Req] = set()  # of the step that is landing
         super().__init__(*args, **kwargs)
         refuse({Feature.DIFFUSION: self.dllm_config is not None})
         self._pulse = liveness.Pulse(self, self.ledger.counters)
@@ -92,8 +99,11 @@ class AtomScheduler(Scheduler):
             and self.spec_algorithm.is_none()
             and not self.require_mlp_sync
         )
-        if activation.mode() != "full" and self.spec_algorithm.is_none():
-            _mark_nan_rows(self.tp_worker.model_runner)
+        if self.is_generation and self.spec_algorithm.is_none():
+            runner = self.tp_worker.model_runner
+            logits.let_grammars_stop(runner)
+            if not getattr(runner.sampler, "marks_broken_rows", False):  # as only ours does
+                logits.mark_broken_rows(runner)
         self._first_token_in_flight = False
         self._middle_chunk_in_flight: tuple[Any, Req | None] = (None, None)  # result, request
 
@@ -114,9 +124,7 @@ class AtomScheduler(Scheduler):
     def _reserve_prefill(self, batch: ScheduleBatch, result: Any) -> None:
         chunked, (_, chunked_before) = self.chunked_req, self._middle_chunk_in_flight
         for req in batch.reqs:
-            # SGLang 0.5.23 has no slot for a token that lands while its count of middle chunks in
-            # flight is above zero.
-            no_slot = getattr(req, "inflight_middle_chunks", 0) > (req is chunked_before)
+            no_slot = rulings.has_no_slot(batch, req, int(req is chunked_before))
             held = self.ledger.placeholders(req) if no_slot else None
             self.ledger.reserve(result, req, int(req is not chunked), held)
         self._middle_chunk_in_flight = (result, chunked if chunked in batch.reqs else None)
@@ -129,31 +137,56 @@ class AtomScheduler(Scheduler):
             return
         if self.is_generation and batch.reqs:
             self._settle(batch, result)
-        super().process_batch_result(batch, result)
+        with self._hiding_dropped_rows():
+            if self.is_generation and batch.reqs:
+                scheduler_repairs.drop_logprobs_of_retracted(self, batch, result)
+            super().process_batch_result(batch, result)
         for req in batch.reqs:
             if req.finished_reason is not None:
                 self.ledger.forget(req)
         self._pulse.step_landed()
 
     def _settle(self, batch: ScheduleBatch, result: Any) -> None:
-        """SGLang itself drops the rows of middle chunks, and of retracted or finished requests."""
         for req in batch.reqs:
             if req.to_finish is not None or req.finished_reason is not None:
                 self.ledger.forget(req)
         for req, ruling in self.ledger.settle(result, _sampled_tokens(batch, result)):
             if ruling is DELIVER:
                 continue
-            if ruling.action is Action.BACKFILL:
-                req.inflight_middle_chunks = 0
-                continue
-            if ruling.action is Action.FAIL:
-                _fail(req, ruling.reason)
-            if req.to_finish is not None and not req.is_retracted and not req.finished():
-                _end_without_token(req)
+            if ruling is DROP_MIDDLE_CHUNK:
+                rulings.drop_middle_chunk(batch, req)
+            elif ruling.action is Action.BACKFILL:
+                rulings.back_fill(batch, req)
+            elif ruling.action is Action.FAIL:
+                rulings.fail(req, ruling)
+                rulings.end_without_token(req)
+                # SGLang would hand the marker to the request's grammar.
+                result.next_token_ids = result.next_token_ids.clamp(min=0)
+            elif req.finished() or (BEFORE_1_0 and req.is_retracted):
+                pass  # That is how SGLang tells a row to skip.
+            elif req.to_finish is not None and not req.is_retracted:
+                rulings.end_without_token(req)
+            else:
+                self._dropped.add(req)
         if result is self._middle_chunk_in_flight[0]:
             self._middle_chunk_in_flight = (None, None)
-        scheduler_repairs.drop_logprobs_of_retracted(self, batch, result)
         self._pulse.publish_counters()
+
+    @contextlib.contextmanager
+    def _hiding_dropped_rows(self) -> Iterator[None]:
+        """Inside it, SGLang takes each dropped row for a retracted one, and skips it."""
+        flagged = self._dropped if BEFORE_1_0 else ()  # 1.0 asks `still_in_batch`.
+        for req in flagged:
+            req.is_retracted = True
+        try:
+            yield
+        finally:
+            for req in flagged:
+                req.is_retracted = False
+            self._dropped.clear()
+
+    def still_in_batch(self, req: Req) -> bool:
+        return req not in self._dropped and super().still_in_batch(req)
 
     def _add_request_to_queue(self, req: Req, *args: Any, **kwargs: Any) -> None:
         if req.is_retracted:
@@ -221,19 +254,6 @@ _LANDED_EARLY = object()
 """Takes the place of a result that is already processed, since the loop will pop one."""
 
 
-def _mark_nan_rows(runner: Any) -> None:
-    """Do as our sampler does. SGLang's would pick some token for such a row, or crash."""
-    stock_sample = runner.sample
-
-    def sample(logits_output: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        logits = logits_output.next_token_logits
-        broken = logits.amax(dim=-1).isnan()
-        logits.masked_fill_(broken[:, None], 0)
-        return stock_sample(logits_output, *args, **kwargs).masked_fill(broken, NAN_TOKEN)
-
-    runner.sample = sample
-
-
 def _tokens_per_row(batch: ScheduleBatch, result: Any) -> int:
     if not batch.forward_mode.is_decode() or batch.spec_algorithm.is_none():
         return 1
@@ -250,17 +270,3 @@ def _sampled_tokens(batch: ScheduleBatch, result: Any) -> Callable[[Req], Sequen
         accepted = enumerate(result.accept_lens.tolist())
         rows = (tokens[row * width : row * width + count] for row, count in accepted)
     return dict(zip(batch.reqs, rows, strict=True)).__getitem__
-
-
-def _fail(req: Req, reason: str) -> None:
-    logger.error("atom: request %s failed: %s", req.rid, reason)
-    message = f"atom: request failed: {reason}"
-    req.to_finish = FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
-    req.skip_radix_cache_insert = True  # its KV may be what is wrong with it
-
-
-def _end_without_token(req: Req) -> None:
-    """SGLang ends `req` and frees its KV as this step lands, but would first emit the token."""
-    if req.beam_group is None:
-        req.discard_output_reason = req.to_finish  # read for a prefill row
-        req.finished_len = len(req.output_ids)  # cuts off what a decode row appends

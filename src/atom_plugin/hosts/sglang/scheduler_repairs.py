@@ -1,20 +1,28 @@
-"""Cures for defects of SGLang 0.5.23 that 1.0 has fixed. They go when 0.5.23 does."""
+"""Cures for defects of SGLang. Those under `NEEDED` are fixed in 1.0, and go when 0.5.23 does."""
 
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from atom_plugin.hosts.seams import Seam
+from atom_plugin.hosts.sglang import seams
 
 NEEDED = hasattr(ScheduleBatch, "cumulate_penalty_output_tokens")
 
-SEAMS: tuple[Seam, ...] = ()
+_PREFILL_LOGPROBS = Seam(
+    "sglang.srt.managers.scheduler_components.logprob_result_processor"
+    ":SchedulerLogprobResultProcessor.add_logprob_return_values",
+    "a request for no tokens must get no token's logprob, whatever shares its batch",
+    ("i", "req"),
+)
+SEAMS: tuple[Seam, ...] = (_PREFILL_LOGPROBS,)
 if NEEDED:
-    SEAMS = (
+    SEAMS += (
         Seam(
             "sglang.srt.sampling.penaltylib:BatchedPenalizerOrchestrator.cumulate_output_tokens",
             "penalties must count the token that is still in flight",
@@ -28,6 +36,21 @@ if NEEDED:
     )
 
 _NOTHING = contextlib.nullcontext()
+
+
+def install() -> None:
+    seams.wrap(_PREFILL_LOGPROBS, _omit_unwanted_token)
+
+
+def _omit_unwanted_token(
+    add: Callable[..., int], processor: Any, row: int, req: Any, *args: Any, **kwargs: Any
+) -> int:
+    """Beside a request that generates, every row of the batch is sampled."""
+    count = add(processor, row, req, *args, **kwargs)
+    if req.is_prefill_only:
+        req.logprob.output_token_logprobs_val.clear()
+        req.logprob.output_token_logprobs_idx.clear()
+    return count
 
 
 def exact_penalties(scheduler: Any, batch: ScheduleBatch) -> contextlib.AbstractContextManager:

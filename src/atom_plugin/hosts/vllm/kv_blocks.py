@@ -14,6 +14,14 @@ def unpublish(manager: KVCacheManager, request: Request, first_token: int) -> No
         manager.evict_blocks({block.block_id for block in blocks if block.block_hash})
 
 
+def evict_prefix(manager: KVCacheManager, request: Request) -> None:
+    """Take every cached prefix of `request` out of the cache, even if it has freed its blocks."""
+    for group in range(len(manager.coordinator.single_type_managers)):
+        for block_hash in request.block_hashes:
+            while blocks := manager.block_pool.get_cached_block(block_hash, [group]):
+                manager.evict_blocks({blocks[0].block_id})
+
+
 def add_decode_shortcut(manager: KVCacheManager) -> None:
     """Skip allocation and publishing for a running request that crosses no block boundary.
 

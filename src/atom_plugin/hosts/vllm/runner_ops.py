@@ -150,7 +150,7 @@ def _record_sampled_tokens(
 ) -> None:
     computed[requests] += starts[1:] - starts[:-1]
     (rows,) = num_sampled.nonzero()
-    # A request whose logits were NaN may run one more step before the scheduler ends it.
+    # A request whose row left nothing to sample may run one more step before the scheduler ends it.
     requests, tokens = requests[rows], np.maximum(sampled[rows, 0], 0)
     last_sampled[requests, 0] = tokens
     room = lengths[requests] < known_ids.shape[1]

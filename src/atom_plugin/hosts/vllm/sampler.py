@@ -11,7 +11,7 @@ from atom_plugin.contract import Sampling
 from atom_plugin.hosts.vllm import seams
 from atom_plugin.kernels import selection
 from atom_plugin.kernels.interface import NO_TOKEN
-from atom_plugin.scheduling.ledger import NAN_TOKEN
+from atom_plugin.scheduling.ledger import NAN_TOKEN, NONE_ALLOWED_TOKEN
 
 
 def install() -> None:
@@ -49,10 +49,11 @@ class AtomSampler(CPUSampler):
         self.sampling_states = _States(stock.max_num_reqs, stock.vocab_size, stock.seeds.device)
         self._kernel = selection.backend().sampler()
         self._broken_rows = np.empty(0, dtype=np.intp)
+        self._markers = np.empty(0, dtype=np.int64)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = super().__call__(*args, **kwargs)
-        output.sampled_token_ids.numpy()[self._broken_rows] = NAN_TOKEN
+        output.sampled_token_ids.numpy()[self._broken_rows, 0] = self._markers
         return output
 
     def sample(
@@ -80,4 +81,6 @@ class AtomSampler(CPUSampler):
         # Until their logprobs have been looked up, broken rows must hold a real token.
         (self._broken_rows,) = (tokens.numpy() == NO_TOKEN).nonzero()
         tokens.numpy()[self._broken_rows] = 0
+        none_allowed = np.isneginf(logits.numpy()[self._broken_rows]).all(axis=-1)
+        self._markers = np.where(none_allowed, NONE_ALLOWED_TOKEN, NAN_TOKEN)
         return tokens, logits if kept is None else kept

@@ -15,7 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.vllm import kv_blocks, liveness, scheduling
 from atom_plugin.log import logger
-from atom_plugin.scheduling.ledger import DELIVER, NAN_TOKEN, Action, Ledger
+from atom_plugin.scheduling.ledger import DELIVER, NAN_TOKEN, Action, Ledger, Ruling
 
 
 class AtomScheduler(AsyncScheduler):
@@ -80,10 +80,14 @@ class AtomScheduler(AsyncScheduler):
                 continue
             if ruling.action is Action.BACKFILL:
                 request.num_output_placeholders += ruling.missing
-            elif ruling.action is Action.FAIL:
-                self._fail(request, ruling.reason)
+                continue
+            if ruling.action is Action.FAIL:
+                self._fail(request, ruling)
                 hidden.add(request.request_id)
-            elif request.is_finished():
+                continue
+            if NAN_TOKEN in tokens_of(request):  # Nobody gets the token, but others would the KV.
+                kv_blocks.evict_prefix(self.kv_cache_manager, request)
+            if request.is_finished():
                 # vLLM would look the id up, and may find a new request under it.
                 hidden.add(request.request_id)
             else:
@@ -120,16 +124,20 @@ class AtomScheduler(AsyncScheduler):
 
     def _zero_placeholders(self, request: Request) -> None:
         self.ledger.preempt(request, deliver_in_flight=not request.drop_stale_output)
-        request.num_output_placeholders = self.ledger.placeholders(request)
+        request.num_output_placeholders = 0
+        request.num_output_placeholder_steps = 0  # since vLLM 0.35
 
-    def _fail(self, request: Request, reason: str) -> None:
-        logger.error("atom: request %s failed: %s", request.request_id, reason)
-        # Its KV may be what is wrong with it.
-        kv_blocks.unpublish(self.kv_cache_manager, request, 0)
+    def _fail(self, request: Request, ruling: Ruling) -> None:
+        if ruling.bad_request:
+            error = RequestError(code="validation_error", message=ruling.reason)
+        else:
+            logger.error("atom: request %s failed: %s", request.request_id, ruling.reason)
+            message = f"atom: request failed: {ruling.reason}"
+            error = RequestError(code="internal_error", message=message)
+            # Its KV may be what is wrong with it.
+            kv_blocks.evict_prefix(self.kv_cache_manager, request)
         # Despite the name, this is how any request is ended with a message when a step lands.
-        self.grammar_compile_error_reqs[request.request_id] = RequestError(
-            code="internal_error", message=f"atom: request failed: {reason}"
-        )
+        self.grammar_compile_error_reqs[request.request_id] = error
 
     def _fail_request_that_cannot_fit(self) -> None:
         """A request that an empty engine did not admit would block the queue for ever."""
@@ -149,7 +157,7 @@ class AtomScheduler(AsyncScheduler):
             and request.request_id not in self.grammar_compile_error_reqs
         ):
             reason = f"its {request.num_tokens} tokens do not fit in the KV cache"
-            self._fail(request, self.ledger.fail(request, reason).reason)
+            self._fail(request, self.ledger.fail(request, reason))
 
     # Where the model runs inline, planning another step would hold a first token back until that
     # step had been computed too.

@@ -1,4 +1,4 @@
-"""Sets up our scheduler and the watch over it, for the whole plugin and for the scheduler alone.
+"""Sets up our scheduler, the watch over it and the request checks, in every mode.
 
 Every vLLM process calls `install`, so this imports nothing of vLLM until it has been asked for.
 """
@@ -47,6 +47,11 @@ SEAMS = (
     Seam(f"{_STOCK}._is_blocked_waiting_status", "waiting on others is no stall", ("status",)),
     Seam(f"{_STOCK}.pause_state", "a pause is no stall"),
     Seam(f"{_BLOCKS}.evict_blocks", "unwritten KV must leave the prefix cache", ("block_ids",)),
+    Seam(
+        "vllm.v1.core.block_pool:BlockPool.get_cached_block",
+        "KV that gave NaN must leave the prefix cache, even once it is freed",
+        ("block_hash", "kv_cache_group_ids"),
+    ),
     Seam(f"{_BLOCKS}.allocate_slots", "most steps can skip it", ("request", "num_new_tokens")),
     Seam(f"{_BLOCKS}.cache_blocks", "most steps can skip it", ("request", "num_computed_tokens")),
     Seam("vllm.outputs:RequestError", "a request fails alone with it", ("code", "message")),
@@ -66,8 +71,9 @@ def install() -> None:
     Settings.from_env()  # A bad timeout stops start-up here, not the watch once it is serving.
     HOST.check(SEAMS)
 
-    from atom_plugin.hosts.vllm import liveness
+    from atom_plugin.hosts.vllm import liveness, request_checks
 
+    request_checks.install()
     _WATCHDOG.replace(liveness.watching(_WATCHDOG.resolve()))
     if activation.mode() != "full":
         # vLLM's own samplers report NaN logits only when told to.
@@ -85,8 +91,8 @@ def announce(scheduler: str) -> None:
     if not (install.cache_info().currsize and _asked_for()):
         HOST.check(SEAMS)
         logger.warning(
-            "atom: a server gets no stall detection or counters unless ATOM_PLUGIN=scheduler is"
-            " set and VLLM_PLUGINS, if set, names atom"
+            "atom: a server gets no request checks, stall detection or counters unless"
+            " ATOM_PLUGIN=scheduler is set and VLLM_PLUGINS, if set, names atom"
         )
 
 
