@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from tests.conftest import HOST
 
 VOCABULARY = 49152
-# The model soon ends its turn, so a request that loses its length limit is still short.
 QUESTION = "Thanks, bye!"
 MESSAGES = [{"role": "user", "content": QUESTION}]
-PROMPT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\nBye!"
+PROMPT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
 _NATIVE = {"sampling_params": {"max_new_tokens": 2}}
 _OLLAMA = {"stream": False, "options": {"num_predict": 2}}
+_YES_OR_NO = {"type": "noul", "instructions": "Is it polite?"}
+_DECISION = {
+    "vllm": {"type": "predicate", "instructions": "Is it polite?"},
+    "sglang": {"type": "yes_no", "id": "5", "question": "Is it polite?"},
+}[HOST]
 
 # A request that each route serves. A host has only some of these routes.
 ROUTES = {
@@ -26,6 +30,9 @@ ROUTES = {
     "/generative_scoring": {"query": "Say", "items": [" yes"], "label_token_ids": [5, 6]},
     "/v1/score": {"query": "Say", "items": [" yes"], "label_token_ids": [5, 6]},
     "/generate": {"text": PROMPT, **_NATIVE},
+    "/v1/decisions": {"input": QUESTION, "questions": [_DECISION]},
+    "/v1/systemone": {"state": QUESTION, "questions": {"5": _YES_OR_NO}},
+    "/vertex_generate": {"instances": [{"text": PROMPT}], "parameters": _NATIVE},
     "/api/chat": {"messages": MESSAGES, **_OLLAMA},
     "/api/generate": {"prompt": PROMPT, **_OLLAMA},
 }
@@ -49,6 +56,8 @@ _DEEPEST = 5
 
 # Such a field gets nothing that could name another machine, or a file.
 _ADDRESS = re.compile(r"url|uri|host|path|ipc|(^|_)port|^(image|video|audio|file)(s|_data)?$")
+# A null there is no limit, and a reply could then take minutes.
+_LIMITS_LENGTH = re.compile(r"max_(new_|output_)?tokens|num_predict|options")
 _REMOTE_TOOL = re.compile(r"web_search|web_fetch|'mcp'")  # which a host may call by itself
 
 
@@ -103,6 +112,9 @@ class Schemas:
         fields = {(name,): schema for name, schema in self.bodies[route]["properties"].items()}
         if HOST == "sglang" and route == "/generate":
             fields |= {("sampling_params", name): each for name, each in _sglang_sampling().items()}
+        if route == "/vertex_generate":  # It takes those of /generate.
+            native = self.bodies["/generate"]["properties"]
+            fields |= {("parameters", name): each for name, each in native.items()}
         if route.startswith("/api/"):  # Its schema leaves these open.
             fields |= {("options", name): each for name, each in _OLLAMA_OPTIONS.items()}
         found = {}
@@ -110,6 +122,8 @@ class Schemas:
             values = list(self._values(schema, path[-1], 0))
             if not _ADDRESS.search(path[-1]):
                 values += [(value, ()) for value in OF_ANY_TYPE]
+            if _LIMITS_LENGTH.fullmatch(path[-1]):
+                values = [(value, inner) for value, inner in values if value is not None]
             distinct = {repr(value): Change(path, value, inner) for value, inner in values}
             found[path] = [each for key, each in distinct.items() if not _REMOTE_TOOL.search(key)]
         return found
@@ -149,7 +163,8 @@ class Schemas:
                 plain = self._plain(entry, name, depth)
                 for key in ("-1", str(VOCABULARY), str(2**70), "(", "\ud800"):
                     yield {key: plain}, ()
-                yield dict.fromkeys(map(str, range(LONG_LIST)), plain), ()
+            if self._resolve(entry).get("type") == "number":
+                yield dict.fromkeys(map(str, range(LONG_LIST)), 1), ()
         else:
             yield from ((value, ()) for value in self._scalars(schema, name))
 
@@ -205,8 +220,7 @@ def cases(schemas, seed, values_per_field, mixtures_per_route):
         # Most values of the wrong type would end a mixture before it reached the engine.
         typed = [
             [each for each in options if each.value is True or each.value not in OF_ANY_TYPE]
-            for path, options in changes.items()
-            if path[-1] != "ignore_eos"  # beside a lost length limit, it would fill the context
+            for options in changes.values()
         ]
         typed = [options for options in typed if options]
         for _ in range(mixtures_per_route):

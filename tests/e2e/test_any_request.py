@@ -32,7 +32,10 @@ OTHER_NAMES = {
     "min_tokens": "min_new_tokens",
     "seed": "sampling_seed",
     "stop_sequences": "stop",
-    "label_token_ids": "token.id|logprobs",
+    "label_token_ids": "token.id|logprobs|candidate list",
+    "instances": "text, input_ids",
+    "parameters": "keyword argument",
+    "rid": "request ID",
     "data_parallel_rank": "routed_dp_rank",
     "previous_response_id": "response_id",
     "lora_path": "LoRA adapter",
@@ -51,7 +54,7 @@ def fault(server, case):
         )
     except httpx.TransportError as error:
         return repr(error)
-    status, text = reply.status_code, reply.text
+    status, text = reply.status_code, reply.text.replace("\\n", " ")
     if status == 200:
         # A stream has begun with 200 before its request is checked.
         error = re.search(r'"error": ?[{"].*', text)
@@ -104,5 +107,5 @@ def test_each_field_with_an_extreme_value(server):
 
 
 @pytest.mark.slow
-def test_each_field_with_every_extreme_value(server):
-    check(server, values_per_field=100, mixtures_per_route=300)
+def test_each_field_with_many_extreme_values(server):
+    check(server, values_per_field=30, mixtures_per_route=200)

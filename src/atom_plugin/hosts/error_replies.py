@@ -33,7 +33,7 @@ class ErrorReplies:
                 raise
             body = exchange.request()
             fault = _unencodable(body) or _fails_validation(scope, body)
-            if fault is None and not (bare and isinstance(error, ValueError)):
+            if fault is None and not (bare and isinstance(error, (ValueError, TypeError))):
                 raise
             await _refusal(fault or error)(scope, receive, send)
             return

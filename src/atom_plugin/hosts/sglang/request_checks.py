@@ -4,18 +4,15 @@ SGLang answers a ValueError from here with status 400.
 """
 
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
-from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_exec, get_memory, get_schedule
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from atom_plugin.hosts import request_checks as checks
-from atom_plugin.hosts.error_replies import ErrorReplies
 from atom_plugin.hosts.request_checks import BadRequest
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.sglang import HOST, seams
@@ -29,10 +26,6 @@ _TOKENIZED = Seam(
     f"{_MANAGER}:TokenizerManager._create_tokenized_object",
     "a request that would end the scheduler is refused there",
     ("obj", "input_text", "input_ids"),
-)
-_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
-_CONTRACT = Seam(
-    f"{_HTTP_SERVER}:generate_contract_error", "its refusals do not name the field", ("body",)
 )
 
 MAX_SAMPLES = 16384  # SGLang 0.5 sets no limit, and copies the request for each in one go.
@@ -60,6 +53,7 @@ _PER_PROMPT = (
 )
 # Lists that SGLang indexes in a batch, without checking their length.
 _INDEXED_BY_SAMPLE = (
+    "input_ids",
     "positional_embed_overrides",
     "modalities",
     "token_ids_logprob",
@@ -74,30 +68,6 @@ def install() -> None:
     HOST.check([_NORMALISE, _TOKENIZED])
     seams.wrap(_NORMALISE, _check_form)
     seams.wrap(_TOKENIZED, _check_values)
-    HookRegistry.register(f"{_MANAGER}.TokenizerManager.__init__", _explain_errors)
-
-
-def _explain_errors(*_: Any, **__: Any) -> None:
-    http_server = sys.modules.get(_HTTP_SERVER)
-    if http_server and http_server.app.middleware_stack is None:
-        bare_routes = ("/api/", "/vertex_generate")
-        http_server.app.add_middleware(ErrorReplies, bare_routes=bare_routes)
-        HOST.check([_CONTRACT])
-        seams.wrap(_CONTRACT, _name_field)
-
-
-def _name_field(find_error: Callable[..., str | None], body: Any, *args: Any) -> str | None:
-    """The field at fault is the one that gives the same error by itself."""
-    error = find_error(body, *args)
-    if error is None or not isinstance(body, dict):
-        return error
-    for field, value in body.items():
-        keys = value if isinstance(value, dict) else ()
-        parts = {f"{field}.{key}": {key: value[key]} for key in keys}
-        for name, part in {**parts, field: value}.items():
-            if find_error({field: part}, *args) == error:
-                return f"{name}: {error}"
-    return error
 
 
 def _check_form(normalise: Callable[[Any], None], request: GenerateReqInput) -> None:

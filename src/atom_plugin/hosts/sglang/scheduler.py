@@ -20,6 +20,7 @@ from atom_plugin.hosts.sglang import (
     liveness,
     logits,
     request_checks,
+    routes,
     rulings,
     scheduler_repairs,
 )
@@ -58,6 +59,7 @@ def install() -> None:
     HookRegistry.register(_CLASS, AtomScheduler, HookType.REPLACE)
     HookRegistry.register(f"{_CLASS}.get_init_info", _verify, HookType.BEFORE)
     request_checks.install()
+    routes.install()
     liveness.install()
     scheduler_repairs.install()
 
