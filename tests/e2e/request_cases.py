@@ -14,11 +14,6 @@ MESSAGES = [{"role": "user", "content": QUESTION}]
 PROMPT = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
 _NATIVE = {"sampling_params": {"max_new_tokens": 2}}
 _OLLAMA = {"stream": False, "options": {"num_predict": 2}}
-_YES_OR_NO = {"type": "noul", "instructions": "Is it polite?"}
-_DECISION = {
-    "vllm": {"type": "predicate", "instructions": "Is it polite?"},
-    "sglang": {"type": "yes_no", "id": "5", "question": "Is it polite?"},
-}[HOST]
 
 # A request that each route serves. A host has only some of these routes.
 ROUTES = {
@@ -30,12 +25,19 @@ ROUTES = {
     "/generative_scoring": {"query": "Say", "items": [" yes"], "label_token_ids": [5, 6]},
     "/v1/score": {"query": "Say", "items": [" yes"], "label_token_ids": [5, 6]},
     "/generate": {"text": PROMPT, **_NATIVE},
-    "/v1/decisions": {"input": QUESTION, "questions": [_DECISION]},
-    "/v1/systemone": {"state": QUESTION, "questions": {"5": _YES_OR_NO}},
     "/vertex_generate": {"instances": [{"text": PROMPT}], "parameters": _NATIVE},
     "/api/chat": {"messages": MESSAGES, **_OLLAMA},
     "/api/generate": {"prompt": PROMPT, **_OLLAMA},
 }
+if HOST == "sglang":  # vLLM has these too, but only for models trained to decide.
+    ROUTES["/v1/decisions"] = {
+        "input": QUESTION,
+        "questions": [{"type": "yes_no", "id": "5", "question": "Is it polite?"}],
+    }
+    ROUTES["/v1/systemone"] = {
+        "state": QUESTION,
+        "questions": {"5": {"type": "noul", "instructions": "Is it polite?"}},
+    }
 
 # Most faults need two fields, so each value is also tried beside those of these that a route has.
 COMPANIES = [

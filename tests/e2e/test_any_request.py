@@ -15,10 +15,12 @@ from tests.e2e.request_cases import ROUTES, Schemas, cases
 
 SEED = int(os.environ.get("ATOM_TEST_SEED", 0))
 CLIENTS = 8  # Some faults show only in a batch with another kind of request.
+# A kept connection could time out on the server just as it is reused.
+HEADERS = {"Content-Type": "application/json", "Connection": "close"}
 
 _LENGTH = r"max_(new_|completion_)?tokens|token count"
-_GRAMMAR = r"grammar|structured output|schema"
-_PROMPT = r"prompt|token id|conversation|messages? |multimodal|content|input item"
+_GRAMMAR = r"grammar|structured.output|schema"
+_PROMPT = r"prompt|token id|conversation|message|multimodal|content|input item"
 # The hosts' other words for a field.
 OTHER_NAMES = {
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens"], _LENGTH),
@@ -35,6 +37,7 @@ OTHER_NAMES = {
     "label_token_ids": "token.id|logprobs|candidate list",
     "instances": "text, input_ids",
     "parameters": "keyword argument",
+    "use_beam_search": "beam|logprob_token_ids|number too large",  # It fails in its own words.
     "rid": "request ID",
     "data_parallel_rank": "routed_dp_rank",
     "previous_response_id": "response_id",
@@ -49,9 +52,7 @@ def fault(server, case):
     """What is wrong with the server's reply to `case`, or None."""
     body = json.dumps(case.body(server.options.model))
     try:
-        reply = server.http.post(
-            case.route, content=body, headers={"Content-Type": "application/json"}
-        )
+        reply = server.http.post(case.route, content=body, headers=HEADERS)
     except httpx.TransportError as error:
         return repr(error)
     status, text = reply.status_code, reply.text.replace("\\n", " ")
@@ -66,6 +67,7 @@ def fault(server, case):
         return f"status {status}: {text[:300]}"
     if "JSON decode error" in text and re.search(r"NaN|Infinity|\\ud800|\d{400}", body):
         return None  # SGLang's parser takes none of these, and gives the position.
+    text = re.sub(r'"\w+": ?|"\w*[Ee]rror"', " ", text)  # The reply's own keys name nothing.
     for name in case.names():
         words = re.escape(name).replace("_", "[_ -]")
         if re.search(rf"(?<![a-z])({words})(?![a-z])", text, re.IGNORECASE):

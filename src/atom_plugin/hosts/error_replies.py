@@ -4,9 +4,11 @@ It looks only at requests that have already failed, so it refuses nothing that a
 """
 
 import json
+import re
 from http import HTTPStatus
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 
 from atom_plugin.hosts.request_checks import BadRequest, check_encodable
@@ -15,10 +17,16 @@ _UNEXPLAINED = (HTTPStatus.BAD_REQUEST, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
 class ErrorReplies:
-    """ASGI middleware. On routes under `bare_routes`, the host lets its own refusals escape."""
+    """ASGI middleware.
 
-    def __init__(self, app: Any, bare_routes: tuple[str, ...] = ()) -> None:
-        self._app, self._bare_routes = app, bare_routes
+    `refusals` are the exceptions with which the host refuses a request. It lets them escape from
+    some streams, and from the routes under `bare_routes`.
+    """
+
+    def __init__(
+        self, app: Any, refusals: tuple[type[Exception], ...], bare_routes: tuple[str, ...] = ()
+    ) -> None:
+        self._app, self._refusals, self._bare_routes = app, refusals, bare_routes
 
     async def __call__(self, scope: dict, receive: Any, send: Any) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
@@ -29,13 +37,19 @@ class ErrorReplies:
         try:
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
-            if exchange.replied:
-                raise
             body = exchange.request()
-            fault = _unencodable(body) or _fails_validation(scope, body)
-            if fault is None and not (bare and isinstance(error, (ValueError, TypeError))):
+            fault: BaseException | None = _unencodable(body) or _fails_validation(scope, body)
+            if fault is None and (bare or exchange.streaming):
+                # Starlette wraps one that it would have answered, had the reply not begun.
+                causes = (error, error.__cause__)
+                fault = next((each for each in causes if isinstance(each, self._refusals)), None)
+            if fault is None or (exchange.replied and not exchange.streaming):
                 raise
-            await _refusal(fault or error)(scope, receive, send)
+            if exchange.streaming:
+                event = b"event: error\ndata: " + _refusal(fault).body + b"\n\n"
+                await send({"type": "http.response.body", "body": event})
+            else:
+                await _refusal(fault)(scope, receive, send)
             return
         if not exchange.held:
             return
@@ -55,6 +69,7 @@ class _Exchange:
         self._chunks: list[bytes] = []
         self.held: list[dict] = []
         self.replied = False
+        self.streaming = False  # Server-sent events have begun, and not ended.
 
     async def receive(self) -> dict:
         message: dict = await self._receive()
@@ -63,6 +78,7 @@ class _Exchange:
 
     async def send(self, message: dict) -> None:
         if self.replied:
+            self.streaming = self.streaming and message.get("more_body", False)
             await self._send(message)
             return
         self.held.append(message)
@@ -72,6 +88,8 @@ class _Exchange:
 
     async def release(self) -> None:
         self.replied = True
+        kind = Headers(raw=self.held[0].get("headers", [])).get("content-type", "")
+        self.streaming = kind.startswith("text/event-stream")
         while self.held:
             await self._send(self.held.pop(0))
 
@@ -87,7 +105,7 @@ class _Exchange:
 
 
 def _explains(reply: bytes, field: str) -> bool:
-    return field.encode() in reply or b"atom: " in reply
+    return b"atom: " in reply or bool(re.search(rb"\b%b\b" % re.escape(field.encode()), reply))
 
 
 def _unencodable(body: dict) -> BadRequest | None:
@@ -105,7 +123,7 @@ def _fails_validation(scope: dict, body: dict) -> BadRequest | None:
     def crash(fields: dict) -> Exception | None:
         try:
             schema.validate(json.loads(json.dumps(fields)))  # a copy, which validators may change
-        except (AttributeError, LookupError, TypeError, ArithmeticError) as error:
+        except Exception as error:  # Whatever the validator raises is the answer.
             return error
         return None
 
@@ -118,7 +136,7 @@ def _fails_validation(scope: dict, body: dict) -> BadRequest | None:
     return None
 
 
-def _refusal(fault: Exception) -> JSONResponse:
+def _refusal(fault: BaseException) -> JSONResponse:
     status = HTTPStatus.BAD_REQUEST
     field = fault.field if isinstance(fault, BadRequest) else None
     error = {"message": str(fault), "type": "BadRequestError", "param": field, "code": status}

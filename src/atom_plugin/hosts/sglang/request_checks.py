@@ -140,9 +140,7 @@ def _typed_sampling(given: dict[str, Any]) -> dict[str, Any]:
     if "seed" in params:  # as SGLang's own Ollama routes spell it
         params.setdefault("sampling_seed", params.pop("seed"))
     for name, value in params.items():
-        if name in _DERIVED or name not in (*_SAMPLING_TYPES, "use_remaining_context"):
-            raise BadRequest("sampling_params", f"has no field {name!a}")
-        if value is None or name in ("watermark", "custom_params", "use_remaining_context"):
+        if value is None or name not in _SAMPLING_TYPES or name in ("watermark", "custom_params"):
             continue
         if name == "stop_token_ids" and isinstance(value, list):
             value = [token for token in value if token is not None]
@@ -192,8 +190,12 @@ def _check_values(
 ) -> Any:
     config = manager.model_config
     vocab_size = config.vocab_size
+    known = (*manager.sampling_params_class.__struct_fields__, "use_remaining_context")
+    for name in request.sampling_params:
+        if name in _DERIVED or name not in known:
+            raise BadRequest("sampling_params", f"has no field {name!a}")
     # The placeholders of images and embeddings need not be tokens.
-    if request.input_embeds is None and not request.contains_mm_input():
+    if request.input_embeds is None and not (manager.mm_processor and request.contains_mm_input()):
         session = getattr(request, "session_params", None) or {}
         if not input_ids and not session.get("id"):
             raise BadRequest("the prompt", "is empty")

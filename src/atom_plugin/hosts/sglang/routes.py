@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pydantic
+from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from atom_plugin.hosts.error_replies import ErrorReplies
@@ -36,7 +37,9 @@ def _wrap(*_: Any, **__: Any) -> None:
     seams.wrap(_CONTRACT, _name_field)
     seams.wrap(_FROM_VERTEX, _with_types_checked)
     ollama, vertex = "/api/", os.environ.get("AIP_PREDICT_ROUTE", "/vertex_generate")
-    server.app.add_middleware(ErrorReplies, bare_routes=(ollama, vertex))
+    server.app.add_middleware(
+        ErrorReplies, refusals=(ValueError, TypeError), bare_routes=(ollama, vertex)
+    )
 
 
 def _name_field(find_error: Callable[[Any], str | None], body: Any) -> str | None:
@@ -54,9 +57,9 @@ def _name_field(find_error: Callable[[Any], str | None], body: Any) -> str | Non
 
 
 def _with_types_checked(generate: Callable[..., Any], request: Any, *args: Any) -> Any:
-    return generate(_adapter(type(request)).validate_python(vars(request)), *args)
+    return generate(_adapter().validate_python(vars(request)), *args)
 
 
 @functools.cache
-def _adapter(request_class: type) -> pydantic.TypeAdapter:
-    return pydantic.TypeAdapter(request_class)
+def _adapter() -> pydantic.TypeAdapter:
+    return pydantic.TypeAdapter(GenerateReqInput)

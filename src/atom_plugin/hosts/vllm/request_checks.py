@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import VLLMClientError, VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from atom_plugin.hosts import request_checks as checks
@@ -34,7 +34,7 @@ def install() -> None:
 
         def init_exception_handler(app: Any) -> None:
             stock(app)
-            app.add_middleware(ErrorReplies)
+            app.add_middleware(ErrorReplies, refusals=(VLLMClientError, ValueError))
 
         _HANDLERS.replace(init_exception_handler)
 
