@@ -2,7 +2,7 @@
 
 import pytest
 
-from atom_plugin.hosts.vllm.scheduling import SCHEDULER
+from atom_plugin.hosts.vllm import SCHEDULER
 from tests import vllm_platform
 from tests.e2e import scheduling_checks as checks
 from tests.e2e.server import Server, refusal

@@ -20,8 +20,8 @@ def import_host():
 
     for seam in seams.SHELL:
         seam.resolve()
-    import atom_plugin.hosts.sglang.scheduler
-    import atom_plugin.hosts.sglang.startup  # noqa: F401
+    import atom_plugin.hosts.sglang.model.verification
+    import atom_plugin.hosts.sglang.startup.resolution  # noqa: F401
 
 
 class _EmptyGpuLibraries:
@@ -76,7 +76,8 @@ def resolved_flags(*args):
 
 def served_model(model, flags=""):
     """The config that our model would be given, and its dtype."""
-    from atom_plugin.hosts.sglang import model_config, seams
+    from atom_plugin.hosts.sglang import seams
+    from atom_plugin.hosts.sglang.startup import model_config
 
     served = seams.MODEL_CONFIG.resolve()(resolve(model, flags))
     return model_config.fields_of(served.hf_config), served.dtype
@@ -103,6 +104,6 @@ def unknown_flags():
     import msgspec
     from sglang.srt.server_args import ServerArgs
 
-    from atom_plugin.hosts.sglang.flags import TABLE
+    from atom_plugin.hosts.sglang.startup.flags import TABLE
 
     return [each.name for each in msgspec.structs.fields(ServerArgs) if not TABLE.knows(each.name)]

@@ -38,9 +38,6 @@ def _import_what_each_fork_needs():
     import vllm.entrypoints.launchers.launcher
     import vllm.model_executor.layers.quantization  # noqa: F401
 
-    import atom_plugin.hosts.vllm.model_config
-    import atom_plugin.hosts.vllm.scheduler  # noqa: F401
-
 
 def resolve(model, flags="", env=()):
     from vllm.engine.arg_utils import AsyncEngineArgs
@@ -54,7 +51,7 @@ def resolve(model, flags="", env=()):
 
 def served_model(model, flags=""):
     """The config that our model would be given, and its dtype."""
-    from atom_plugin.hosts.vllm.model import served_fields
+    from atom_plugin.hosts.vllm.model.wrapper import served_fields
 
     config = resolve(model, flags).model_config
     return served_fields(config), config.dtype
@@ -79,6 +76,6 @@ def who_serves(model, flags=""):
 def unknown_flags():
     from vllm.engine.arg_utils import AsyncEngineArgs
 
-    from atom_plugin.hosts.vllm.flags import TABLE
+    from atom_plugin.hosts.vllm.startup.flags import TABLE
 
     return [each.name for each in dataclasses.fields(AsyncEngineArgs) if not TABLE.knows(each.name)]

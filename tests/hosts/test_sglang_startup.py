@@ -95,7 +95,7 @@ def test_tensor_parallel_sizes_that_cannot_be(in_host, llama, tmp_path):
 def _refused_and_known_flags():
     from sglang.srt.server_args import ServerArgs
 
-    from atom_plugin.hosts.sglang.refusals import FLAGS
+    from atom_plugin.hosts.sglang.startup.refusals import FLAGS
 
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
@@ -145,15 +145,12 @@ def test_a_moved_seam_is_refused(in_host, llama, seam, reordered):
 
 
 def _resolve_with_broken_import(model):
-    import atom_plugin.hosts.sglang as shell
-
-    del shell.startup
-    sys.modules[f"{shell.__name__}.startup"] = None
+    sys.modules["atom_plugin.hosts.sglang.model.wrapper"] = None
     resolved_flags(model)
 
 
 def test_a_failed_import_stops_start_up(in_host, llama):
-    with pytest.raises(SystemExit, match=r"could not be loaded.*sglang\.startup"):
+    with pytest.raises(SystemExit, match=r"could not be loaded.*sglang\.model\.wrapper"):
         in_host(_resolve_with_broken_import, llama)
 
 

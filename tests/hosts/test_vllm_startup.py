@@ -115,7 +115,7 @@ def _start_after_upgrade(model, seam):
         owner, _, name = seam.target.rpartition(".")
         delattr(seams.Seam(owner, "").resolve(), name)
     resolve(model)
-    import atom_plugin.hosts.vllm.worker  # noqa: F401
+    import atom_plugin.hosts.vllm.cpu.worker  # noqa: F401
 
 
 @pytest.mark.parametrize("seam", [seams.LOGPROBS, seams.WORKER[0]], ids=["reordered", "removed"])
@@ -123,6 +123,20 @@ def test_a_moved_seam_is_refused(in_host, llama, seam):
     named = f"{re.escape(seam.target)} .*Supported versions: 0.35.0, 0.34.0"
     with pytest.raises(AtomError, match=named):
         in_host(_start_after_upgrade, llama, seam)
+
+
+def _start_with_a_renamed_field(model):
+    from vllm.v1.request import Request
+
+    code = Request.__init__.__code__
+    names = tuple(name.replace("num_output_placeholders", "num_holes") for name in code.co_names)
+    Request.__init__.__code__ = code.replace(co_names=names)
+    resolve(model)
+
+
+def test_a_renamed_field_that_we_write_is_refused(in_host, llama):
+    with pytest.raises(SystemExit, match=r"Request\.num_output_placeholders is missing"):
+        in_host(_start_with_a_renamed_field, llama)
 
 
 def _start_on_another_platform(model):

@@ -6,7 +6,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from atom_plugin.hosts.vllm import runner_ops
+from atom_plugin.hosts.vllm.cpu import runner_ops
 
 
 def gumbel_sample(logits, requests, temperatures, seeds, positions, apply_temperature, *_):

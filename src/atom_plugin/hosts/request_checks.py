@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 FLOAT32_MAX = 3.4028234663852886e38
+CLAMPED_FIELDS = "repetition_penalty temperature top_p top_k stream_interval logit_bias"
 INT32_MAX = 2**31 - 1
 # Past these, a factor or a bias already decides the token, and soon overflows a float32 logit.
 _SMALLEST, _LARGEST = 1e-30, 1e30

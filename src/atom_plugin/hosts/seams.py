@@ -1,5 +1,6 @@
 """Checks that an installed host still has everything that we lean on."""
 
+import dis
 import functools
 import importlib
 import importlib.metadata
@@ -52,6 +53,35 @@ class Seam:
             if names[: len(self.parameters)] != self.parameters:
                 return f"now takes ({', '.join(names)})"
         return None
+
+
+class Field(Seam):
+    """A field that we write in a host's objects. Were it renamed, the write would be lost."""
+
+    def fault(self) -> str | None:
+        owner, _, name = self.target.rpartition(".")
+        if missing := Seam(owner, self.reason).fault():
+            return missing
+        classes = Seam(owner, self.reason).resolve().__mro__
+        return None if any(_has_field(each, name) for each in classes) else "is missing"
+
+
+def fields(owner: str, names: str, reason: str) -> tuple[Seam, ...]:
+    """`owner` is "module:Class", and `names` has spaces between them."""
+    return tuple(Field(f"{owner}.{name}", reason) for name in names.split())
+
+
+def _has_field(cls: type, name: str) -> bool:
+    """Whether the class declares it, or one of its methods assigns it."""
+    if name in vars(cls) or name in inspect.get_annotations(cls):
+        return True
+    methods = (inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each))
+    return any(
+        step.opname == "STORE_ATTR" and step.argval == name
+        for method in methods
+        if name in method.__code__.co_names
+        for step in dis.get_instructions(method)
+    )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-from atom_plugin.hosts.vllm.platform import AtomPlatform
+from atom_plugin.hosts.vllm.cpu.platform import AtomPlatform
 
 
 class InterpretedPlatform(AtomPlatform):
@@ -16,4 +16,4 @@ class InterpretedPlatform(AtomPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
-        return "atom_plugin.hosts.vllm.gpu_attention.AtomGpuAttentionBackend"
+        return "atom_plugin.hosts.vllm.gpu.attention.AtomGpuAttentionBackend"

@@ -2,9 +2,9 @@ from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from atom_plugin.hosts.vllm import runner_ops
-from atom_plugin.hosts.vllm.gpu_model import AtomGpuModel
-from atom_plugin.hosts.vllm.verification import verify_and_announce
+from atom_plugin.hosts.vllm.cpu import runner_ops
+from atom_plugin.hosts.vllm.gpu.wrapper import AtomGpuModel
+from atom_plugin.hosts.vllm.model.verification import verify_and_announce
 from atom_plugin.models.registry import ARCHITECTURES
 
 

@@ -1,12 +1,10 @@
 """SGLang's entry points. Every SGLang process calls both, whether or not we are asked for."""
 
 import argparse
-import os
 import traceback
 
 from atom_plugin import activation
 from atom_plugin.errors import AtomError
-from atom_plugin.settings import Settings
 
 
 def platform() -> str | None:
@@ -17,18 +15,19 @@ def platform() -> str | None:
         from atom_plugin.kernels.selection import on_gpu
 
         if on_gpu():
-            return "atom_plugin.hosts.sglang.gpu_platform:AtomGpuPlatform"
+            return "atom_plugin.hosts.sglang.gpu.platform:AtomGpuPlatform"
     except AtomError as error:
         raise SystemExit(str(error)) from None
-    return "atom_plugin.hosts.sglang.platform:AtomPlatform"
+    return "atom_plugin.hosts.sglang.cpu.platform:AtomPlatform"
 
 
 def register() -> None:
     """SGLang would log an Exception from here and serve with its own code, hence SystemExit."""
     try:
-        mode = activation.mode()
-        if mode != "off":
-            _install(mode)
+        if activation.mode() != "off":
+            from atom_plugin.hosts.sglang.install import install
+
+            install()
     except AtomError as error:
         raise SystemExit(str(error)) from None
     except Exception as error:
@@ -38,26 +37,6 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     HookRegistry.register("sglang.srt.server_args.ServerArgs.add_cli_args", _add_flag)
-
-
-def _install(mode: activation.Mode) -> None:
-    from atom_plugin.hosts import stopping
-
-    Settings.from_env()
-    stopping.install()
-    if mode == "full":
-        # Once any package is named here, SGLang imports its own models only if it needs one.
-        os.environ.setdefault("SGLANG_EXTERNAL_MODEL_PACKAGE", "atom_plugin.hosts")
-        from atom_plugin.hosts.sglang import HOST, seams
-
-        HOST.check(seams.SHELL)  # before the imports that a moved seam would break
-        from atom_plugin.hosts.sglang import startup
-
-        startup.install()
-
-    from atom_plugin.hosts.sglang import scheduler
-
-    scheduler.install()
 
 
 def _add_flag(_result: None, parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from atom_plugin import activation
-from atom_plugin.hosts.seams import Seam
+from atom_plugin.hosts.seams import Seam, fields
 from atom_plugin.hosts.sglang import HOST
 
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
@@ -165,18 +165,55 @@ COUNT_TOKENS = Seam(
 )
 
 BEFORE_1_0 = HOST.version.startswith("0.")
-SHELL = (
-    *(DECLARE, MODEL_CONFIG, RECURRENT_CONFIG, LAUNCH, VALIDATE_REQUEST),
-    *(READY, MODELS, PAD_CONFIG, RANKS, BIND_THREADS, START_THREADS),
-    *(READ_CONFIG, CHECK_QUANTISATION, LATENT_BUFFERS, TOKEN_BYTES),
-    *(RESOLVED, PARSE_CONFIG, STOCK_PARSE_CONFIG, CHOOSE_DTYPE, NAME_QUANTISATION),
-    *(KV_BUDGET, KV_BUFFERS, WINDOW_SLOTS, HEAD, LOGPROBS, SAMPLE),
-    *((SEND_REQUEST, BATCH_SAMPLING) if BEFORE_1_0 else (BATCH_SEEDS, COUNT_TOKENS)),
+_DEFAULTS = """attention_backend sampling_backend max_running_requests chunked_prefill_size
+    sleep_on_idle page_size"""
+SHELL: tuple[Seam, ...] = (
+    DECLARE,
+    MODEL_CONFIG,
+    RECURRENT_CONFIG,
+    LAUNCH,
+    VALIDATE_REQUEST,
+    READY,
+    MODELS,
+    PAD_CONFIG,
+    RANKS,
+    BIND_THREADS,
+    START_THREADS,
+    READ_CONFIG,
+    CHECK_QUANTISATION,
+    LATENT_BUFFERS,
+    TOKEN_BYTES,
+    RESOLVED,
+    PARSE_CONFIG,
+    STOCK_PARSE_CONFIG,
+    CHOOSE_DTYPE,
+    NAME_QUANTISATION,
+    KV_BUDGET,
+    KV_BUFFERS,
+    WINDOW_SLOTS,
+    HEAD,
+    LOGPROBS,
+    SAMPLE,
+    *map(server_field, _DEFAULTS.split()),
+    *fields(
+        "sglang.srt.configs.model_config:ModelConfig",
+        "quantization context_len",
+        "we set it to suit our model",
+    ),
 )
-
-
-def wrap(seam: Seam, hook: Callable[..., Any]) -> None:
-    seam.wrap(hook)
+if BEFORE_1_0:
+    SHELL += SEND_REQUEST, BATCH_SAMPLING
+    SHELL += fields(_TOKENIZER, "context_len", LAUNCH.reason)
+    SHELL += fields(
+        "sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo",
+        "sampling_seed",
+        BATCH_SAMPLING.reason,
+    )
+    SHELL += fields(
+        "sglang.srt.sampling.sampling_params:SamplingParams", "sampling_seed", SEND_REQUEST.reason
+    )
+else:
+    SHELL += BATCH_SEEDS, COUNT_TOKENS
 
 
 def wrap_unless_handed_over(seam: Seam, hook: Callable[..., Any]) -> None:

@@ -1,6 +1,8 @@
-"""What the shell leans on in vLLM, past its extension points. scheduling.py has the scheduler's."""
+"""What the shell leans on in vLLM, past its extension points."""
 
-from atom_plugin.hosts.seams import Seam
+from atom_plugin.hosts.request_checks import CLAMPED_FIELDS
+from atom_plugin.hosts.seams import Seam, fields
+from atom_plugin.hosts.vllm import HOST
 
 ARGUMENTS = Seam(
     "vllm.engine.arg_utils:EngineArgs.add_cli_args", "--plugin is added there", ("parser",)
@@ -27,6 +29,7 @@ EXECUTOR = Seam(
     ("vllm_config",),
 )
 
+_DEFAULT = "we set it to suit our model"
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 FRONT_END = (
     ARGUMENTS,
@@ -41,8 +44,28 @@ FRONT_END = (
     Seam(f"{_PLATFORM}.update_block_size_for_backend", "the block size is chosen there"),
     Seam(f"{_PLATFORM}.validate_request", "a request that would kill the engine is refused there"),
     Seam("vllm.forward_context:get_forward_context", "our model finds its step through it"),
+    *fields(
+        "vllm.config:ModelConfig",
+        "hf_config hf_text_config quantization original_max_model_len",
+        _DEFAULT,
+    ),
+    *fields("vllm.config:CacheConfig", "block_size kv_cache_memory_bytes", _DEFAULT),
+    *fields(
+        "vllm.config:CompilationConfig",
+        "mode cudagraph_mode cudagraph_capture_sizes custom_ops",
+        _DEFAULT,
+    ),
+    *fields("vllm.config:AttentionConfig", "backend backend_per_kind", _DEFAULT),
+    *fields("vllm.config:ParallelConfig", "worker_cls", _DEFAULT),
+    *fields("vllm.config:SchedulerConfig", "scheduler_cls", _DEFAULT),
+    *fields("vllm.config:ProfilerConfig", "torch_profiler_dump_cuda_time_total", _DEFAULT),
 )
 
+CACHE_LAYER = fields(
+    "vllm.model_executor.layers.attention:Attention",
+    "kv_cache_torch_dtype",
+    "each of our caches has its own",
+)
 _CPU = "vllm.v1.worker.cpu"
 _WORKER = "vllm.v1.worker.cpu_worker:CPUWorker"
 SAMPLER = Seam(f"{_CPU}.standalone_model_runner:CPUSampler", "our sampler takes its place")
@@ -58,6 +81,8 @@ WORKER = (
     Seam(f"{_WORKER}.initialize_from_config", "the KV cache is allocated there"),
     Seam(f"{_WORKER}.update_max_model_len", "we warn when the context is shortened"),
     Seam(f"{_WORKER}.compile_or_warm_up_model", "we verify what is in use there"),
+    *fields(f"{_CPU}.sampler:CPUSampler", "sampling_states", "our kernels apply them instead"),
+    *CACHE_LAYER,
     SAMPLER,
     LOGPROBS,
     RANKS,
@@ -69,4 +94,71 @@ WORKER = (
     Seam(f"{_CPU}.sampler:CPUSampler.apply_sampling_params", "it applies penalties and biases"),
     Seam(f"{_CPU}.sampler:CPUSamplingStates.apply_temperature", "our kernels do that instead"),
     Seam(f"{_CPU}.sampler:CPUSamplingStates.apply_min_p", "our kernels do that instead"),
+)
+
+# For the scheduler and the watch over it, in every mode.
+SCHEDULER_CHOICE = Seam(
+    "vllm.config.scheduler:SchedulerConfig.get_scheduler_cls",
+    "scheduler-only mode has no platform of ours to name the scheduler",
+)
+ENGINE_CONFIG = Seam(
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    "a rival scheduler is refused before any weights are loaded",
+)
+WATCHDOG = Seam(
+    "vllm.entrypoints.launchers.launcher:watchdog_loop",
+    "the watch over the engine starts where the HTTP server meets the engine's client",
+    ("server", "engine"),
+)
+_STOCK = "vllm.v1.core.sched.async_scheduler:AsyncScheduler"
+_REQUEST = "vllm.v1.request:Request"
+_CLIENT = "vllm.v1.engine.core_client"
+BEFORE_0_35 = HOST.version.startswith("0.34.")
+_BLOCKS = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+SCHEDULING = (
+    EXECUTOR,
+    SCHEDULER_CHOICE,
+    ENGINE_CONFIG,
+    WATCHDOG,
+    Seam(f"{_STOCK}._update_after_schedule", "the ledger reserves there", ("scheduler_output",)),
+    Seam(
+        f"{_STOCK}.update_from_output",
+        "the ledger rules on output there",
+        ("scheduler_output", "model_runner_output"),
+    ),
+    Seam(f"{_STOCK}._preempt_request", "placeholders are zeroed there", ("request",)),
+    Seam(f"{_STOCK}._handle_stopped_request", "a streamed turn ends there", ("request",)),
+    Seam(f"{_STOCK}._free_request", "the ledger forgets a request there", ("request",)),
+    Seam(f"{_STOCK}._is_blocked_waiting_status", "waiting on others is no stall", ("status",)),
+    Seam(f"{_STOCK}.pause_state", "a pause is no stall"),
+    Seam(f"{_BLOCKS}.evict_blocks", "unwritten KV must leave the prefix cache", ("block_ids",)),
+    Seam(
+        "vllm.v1.core.block_pool:BlockPool.get_cached_block",
+        "KV that gave NaN must leave the prefix cache, even once it is freed",
+        ("block_hash", "kv_cache_group_ids"),
+    ),
+    Seam(f"{_BLOCKS}.allocate_slots", "most steps can skip it", ("request", "num_new_tokens")),
+    Seam(f"{_BLOCKS}.cache_blocks", "most steps can skip it", ("request", "num_computed_tokens")),
+    Seam("vllm.outputs:RequestError", "a request fails alone with it", ("code", "message")),
+    Seam("vllm.v1.engine.core:EngineCore", "it is given a method that reports its status"),
+    Seam(
+        f"{_CLIENT}:AsyncMPClient._call_utility_async",
+        "the API server asks each engine for its status through it",
+        ("method", "args", "engine"),
+    ),
+    *fields(_REQUEST, "num_output_placeholders", "we back-fill and zero it"),
+    *(() if BEFORE_0_35 else fields(_REQUEST, "num_output_placeholder_steps", "we zero it")),
+    *fields(_STOCK, "grammar_compile_error_reqs", "a request is failed by an entry there"),
+    *fields(
+        "vllm.v1.core.sched.output:SchedulerOutput",
+        "num_scheduled_tokens",
+        "a failed request is hidden there",
+    ),
+    *fields(f"{_CLIENT}:BackgroundResources", "engine_dead", "a stall is reported as a death"),
+    *fields("uvicorn:Config", "loaded_app", "a server that drains answers 503"),
+    *fields(
+        "vllm.sampling_params:SamplingParams",
+        f"{CLAMPED_FIELDS} seed max_tokens min_tokens thinking_token_budget",
+        "it is brought into the engine's range",
+    ),
 )

@@ -1,0 +1,1 @@
+"""Our model and attention, as SGLang wants them to look."""

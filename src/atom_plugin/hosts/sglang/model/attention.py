@@ -1,0 +1,113 @@
+"""Hands SGLang's KV memory and each step's layout to our attention kernels."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from torch import Tensor
+
+from atom_plugin.contract import AttentionSpec, Batch, KVCache
+from atom_plugin.hosts.features import Feature, refuse
+from atom_plugin.hosts.report import require_ours
+from atom_plugin.hosts.sglang.model import kv_pools
+from atom_plugin.hosts.sglang.model.wrapper import AtomModel, step_limits
+from atom_plugin.hosts.sglang.startup import refusals
+from atom_plugin.kernels.interface import Plan
+from atom_plugin.kernels.selection import backend
+from atom_plugin.layers.state import PagedKV, layer_of
+
+
+class AtomAttentionBackend(AttentionBackend):
+    """Plans every step. Our models then call the kernels themselves; SGLang's call `forward`."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = pool = runner.token_to_kv_pool
+        windowed = isinstance(pool, SWAKVPool)
+        require_ours("KV pool", type(pool.full_kv_pool if windowed else pool), kv_pools.LazyPool)
+        self._slots_by_request = runner.req_to_token_pool.req_to_token
+        self._page_size = pool.page_size
+        limits = step_limits(runner.model_config.context_len)
+        self._counting = torch.arange(limits.sequences + 1, device=runner.device)
+        self._limits = limits
+        self._plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
+        self._layers: dict[int, tuple[Any, KVCache, Plan]] = {}  # of a model of SGLang's own
+        if isinstance(runner.model, AtomModel):
+            runner.model.decoder.bind(lambda name, state: self._memory_of(layer_of(name), state))
+            return
+        layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+        refusals.check_host_model(runner.model, layers)
+        for layer in layers:
+            spec = _spec(layer, runner.dtype)
+            state = PagedKV(spec, backend().attention(spec))
+            self._layers[layer.layer_id] = state.kernel, *self._memory_of(layer.layer_id, state)
+
+    def _memory_of(self, layer: int, state: PagedKV) -> tuple[KVCache, Plan]:
+        pool = self.token_to_kv_pool
+        slides = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer][1]
+        if slides not in self._plans:
+            self._plans[slides] = state.kernel.new_plan(self._limits)
+        return kv_pools.views(pool, layer, state.spec), self._plans[slides]
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        step = forward_batch
+        if step.forward_mode.is_decode():
+            query_start, max_query_len = self._counting[: step.batch_size + 1], 1
+        else:
+            query_start = torch.cat([self._counting[:1], step.extend_seq_lens.cumsum(0)])
+            max_query_len = max(step.extend_seq_lens_cpu)
+        longest = int(step.seq_lens_cpu.max())
+        table = self._slots_by_request[:, : longest : self._page_size]
+        table = table.index_select(0, step.req_pool_indices)
+        self._update_plans(
+            Batch(
+                query_start, step.seq_lens, step.positions, table, step.out_cache_loc, max_query_len
+            )
+        )
+
+    def _update_plans(self, batch: Batch) -> None:
+        """Here the block table holds the slot at which each page starts."""
+
+        def in_pages(slots: Tensor) -> Tensor:
+            return slots if self._page_size == 1 else slots // self._page_size
+
+        for slides, plan in self._plans.items():
+            table, slots = batch.block_table, batch.slots
+            if slides:
+                translate = self.token_to_kv_pool.translate_loc_from_full_to_swa
+                table, slots = translate(table), translate(slots)
+            plan.update(dataclasses.replace(batch, block_table=in_pages(table), slots=slots))
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **variants: Any,
+    ) -> Tensor:
+        refuse({Feature.ATTENTION_VARIANT: any(x is not None for x in variants.values())})
+        kernel, cache, plan = self._layers[layer.layer_id]
+        q = _rows(q)
+        if save_kv_cache and k is not None and v is not None:
+            kernel.rotate_and_cache(q, _rows(k), _rows(v), None, cache, plan)
+        out = torch.empty_like(q)
+        kernel.run(out, q, cache, plan)
+        return out
+
+
+def _spec(layer: Any, dtype: torch.dtype) -> AttentionSpec:
+    # SGLang's window leaves out the token itself.
+    window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
+    heads, kv_heads = layer.tp_q_head_num, layer.tp_k_head_num
+    return AttentionSpec(heads, kv_heads, layer.head_dim, layer.scaling, dtype, window)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(1).contiguous()

@@ -1,0 +1,65 @@
+"""Any of our models, as SGLang wants a model to look."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
+from sglang.srt.runtime_context import get_model, get_schedule, get_server_args
+from torch import Tensor
+
+from atom_plugin.contract import Limits
+from atom_plugin.hosts.loading import HostedModel
+from atom_plugin.hosts.sglang import seams
+from atom_plugin.hosts.sglang.model.sampler import OurLogSoftmax
+from atom_plugin.hosts.sglang.startup.model_config import fields_of
+from atom_plugin.models.loading import Source
+
+
+class AtomModel(HostedModel):
+    def __init__(self, config: Any, quant_config: Any = None) -> None:
+        super().__init__()
+        self.config = config
+        self.logits_processor = _LogitsProcessor(config)
+
+    def load_weights(self, _unstarted_stream: Any) -> None:
+        """We read the files ourselves, so that a bad one is named."""
+        served = seams.MODEL_CONFIG.resolve()(get_server_args())
+        fields, settings = fields_of(self.config), get_model()
+        self.load(
+            Source.at(served.model_path, fields, served.revision, settings.download_dir),
+            served.dtype,
+            settings.kv_cache_dtype,
+            step_limits(served.context_len),
+            seams.RANKS.resolve()(),
+        )
+
+    def get_attention_sliding_window_size(self) -> int | None:
+        """For SGLang's window-aware pool, which leaves the token itself out of the count."""
+        windows = [state.spec.sliding_window for state in self.decoder.state.values()]
+        return max((window - 1 for window in windows if window), default=None)
+
+    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
+        step = forward_batch
+        hidden = self.decoder.forward(input_ids)
+        if step.forward_mode.is_decode() and not step.capture_hidden_mode:
+            return LogitsProcessorOutput(next_token_logits=self.decoder.logits(hidden))
+        # A copy, since SGLang may read hidden states after the next step has run.
+        with OurLogSoftmax():
+            return self.logits_processor(input_ids, hidden.clone(), self.decoder, step)
+
+
+class _LogitsProcessor(LogitsProcessor):
+    """SGLang picks the rows that need logits, and the decoder stands in for its head."""
+
+    def _get_logits(self, hidden_states: Tensor, lm_head: Any, *_: Any, **__: Any) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            return lm_head.logits(hidden_states)
+
+
+def step_limits(context: int) -> Limits:
+    schedule = get_schedule()
+    prefill = schedule.chunked_prefill_size
+    if prefill <= 0:  # No chunks: the prompt that passes the limit is still taken whole.
+        prefill = schedule.max_prefill_tokens + context
+    sequences = schedule.max_running_requests
+    return Limits(prefill + sequences, sequences, context)

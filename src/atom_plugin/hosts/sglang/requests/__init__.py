@@ -1,0 +1,1 @@
+"""What is checked in a request before it reaches the engine."""

@@ -1,0 +1,107 @@
+"""Steps in as SGLang resolves its flags: to claim the model, or to hand it over."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+from atom_plugin import activation
+from atom_plugin.errors import AtomError
+from atom_plugin.hosts import hand_over, report, stopping
+from atom_plugin.hosts.sglang import NAME, seams
+from atom_plugin.hosts.sglang.startup import flags, model_config, refusals
+from atom_plugin.kernels.selection import on_gpu
+from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.weights.tokenizer_files import check_tokenizer
+
+
+def install(model_class: type) -> None:
+    models = dict.fromkeys(ARCHITECTURES, model_class)
+    seams.MODELS.resolve().update(models)
+    register_resolution_hook("handle_missing_default_values")(functools.partial(_resolve, models))
+    seams.wrap_unless_handed_over(seams.LAUNCH, _lower_context_in_front_end)
+
+
+def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[Any], None]) -> None:
+    """The first step at which the model can be read."""
+    stopping.forget_refusal()
+    if activation.has_stepped_back():
+        activation.step_forward()
+        seams.MODELS.resolve().update(models)
+    flags.refuse_online_quantisation(server_args)
+    if on_gpu():
+        stock_step(server_args)
+        if _hands_over(server_args):
+            for architecture in models:  # SGLang loads its own when it finds none.
+                del seams.MODELS.resolve()[architecture]
+            return
+        _set_gpu_defaults(server_args)
+    else:
+        _set_cpu_defaults(server_args)
+        stock_step(server_args)
+    _set_variables()
+    refusals.check_flags(server_args)
+    served = seams.MODEL_CONFIG.resolve()(server_args)
+    refusals.check_model(server_args, served)
+    ours = hand_over.is_ours(served.hf_config)
+    flags.review(server_args, ours)
+    tokenizer = seams.RESOLVED.resolve()(server_args).tokenizer_path
+    if outer := getattr(served.hf_config, "atom_text_part_of", None):
+        report.warn_of_text_part(outer)
+        seams.DECLARE.resolve()(server_args, NAME, language_model_only=False)  # That is done.
+    if not ours:
+        report.warn_of_fallback(served.hf_config.architectures[0])
+    elif not server_args.skip_tokenizer_init and Path(tokenizer).is_dir():
+        check_tokenizer(tokenizer)
+
+
+def _hands_over(server_args: Any) -> bool:
+    """Reads the config apart from SGLang, which would keep what our hooks had made of it."""
+    resolved = seams.RESOLVED.resolve()(server_args)
+    config = seams.STOCK_PARSE_CONFIG.resolve()(
+        resolved.model_path,
+        trust_remote_code=resolved.trust_remote_code,
+        revision=resolved.revision,
+        model_override_args=json.loads(resolved.json_model_override_args),
+        model_config_parser=resolved.model_config_parser,
+    )
+    asked = model_config.asked_quantisation(resolved.quantization)
+    config = hand_over.served_part(config, resolved.language_model_only)
+    return hand_over.if_needed(config, asked, refusals.unschedulable(resolved))
+
+
+def _set_cpu_defaults(server_args: Any) -> None:
+    if server_args.device not in (None, "cpu"):
+        raise AtomError("we are serving on the CPU", f"drop --device {server_args.device}")
+    seams.DECLARE.resolve()(server_args, NAME, device="cpu")
+
+
+def _set_gpu_defaults(server_args: Any) -> None:
+    if server_args.device not in (None, "cuda"):
+        fix = f"drop --device {server_args.device}. ATOM_BACKEND=cpu serves on the CPU"
+        raise AtomError("we are serving on the GPU", fix)
+    seams.DECLARE.resolve()(server_args, NAME, disable_prefill_cuda_graph=True)
+    # The first would freeze our planning in a graph, and the second reshapes the KV pool.
+    os.environ["SGLANG_ENABLE_METADATA_GLUE_GRAPH"] = "0"
+    os.environ["SGLANG_AITER_KV_CACHE_LAYOUT"] = "nhd"
+
+
+def _set_variables() -> None:
+    # Prompt logprobs: through log_softmax, and in pieces small enough to stay near the cache.
+    os.environ["SGLANG_ENABLE_FAST_INPUT_LOGPROBS"] = "0"
+    os.environ.setdefault("SGLANG_LOGPROB_CHUNK_SIZE", "256")
+
+
+def _lower_context_in_front_end(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Otherwise /v1/models promises more than fits, and SGLang 0.5 cuts such answers short."""
+    launched = launch(*args, **kwargs)
+    front_end, _templates, _ports, schedulers, *_ = launched
+    fits = schedulers.scheduler_infos[0]["max_total_num_tokens"]
+    front_end.model_config.context_len = min(front_end.model_config.context_len, fits)
+    if seams.BEFORE_1_0:
+        front_end.context_len = front_end.model_config.context_len
+    return launched

@@ -1,0 +1,34 @@
+"""vLLM's GPU worker. It verifies what is in use."""
+
+from typing import Any
+
+from vllm.v1.worker.gpu_worker import Worker
+
+from atom_plugin.hosts import stopping
+from atom_plugin.hosts.seams import Seam
+from atom_plugin.hosts.vllm import HOST, seams
+from atom_plugin.hosts.vllm.model.verification import verify_and_announce
+
+SEAMS = (
+    Seam(
+        "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model",
+        "we verify what is in use there",
+    ),
+    Seam(
+        "vllm.v1.attention.backend:AttentionMetadataBuilder._cudagraph_support",
+        "our attention says there that it can be captured",
+    ),
+)
+HOST.check([*SEAMS, *seams.CACHE_LAYER])
+
+
+class AtomGpuWorker(Worker):
+    @stopping.exit_on_refusal()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+
+    @stopping.exit_on_refusal()
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        verify_and_announce(self.vllm_config, self.get_model())
+        return times

@@ -1,0 +1,39 @@
+"""Our model under vLLM's GPU runner, which runs it with no KV cache and then with two."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+
+from atom_plugin.contract import KVCache, Limits
+from atom_plugin.hosts.vllm.model.wrapper import AtomModel
+from atom_plugin.kernels.interface import Plan
+from atom_plugin.layers.state import PagedKV
+
+
+class AtomGpuModel(AtomModel):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        with torch.device("cpu"):  # the back end moves each weight once it is in its final shape
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._plan: object = None
+
+    def forward(self, input_ids: Tensor, positions: Tensor, **kwargs: Any) -> Tensor:
+        plans = get_forward_context().attn_metadata
+        if not plans:
+            self._plan = None
+            self.decoder.bind(functools.partial(_no_memory, input_ids))
+        elif (plan := plans[self.attention[0].layer_name]) is not self._plan:
+            # The first cache only serves to measure the graphs. New plans come with the second.
+            self._plan = plan
+            self.decoder.bind(self._memory_of)
+        return self.decoder.forward(input_ids)
+
+
+def _no_memory(input_ids: Tensor, _name: str, state: PagedKV) -> tuple[KVCache, Plan]:
+    """vLLM is measuring memory. Under a new plan every token is padding, so the rest runs."""
+    spec = state.spec
+    block = input_ids.new_zeros((1, spec.kv_heads, 16, spec.cached_dim), dtype=spec.cache_dtype)
+    plan = state.kernel.new_plan(Limits(len(input_ids), sequences=1, context=1))
+    return KVCache.within(block, spec), plan

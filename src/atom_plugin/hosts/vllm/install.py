@@ -1,0 +1,94 @@
+"""Puts the plugin into vLLM: all of it, or the scheduler with its watch and request checks.
+
+Every vLLM process imports this, so it imports nothing of vLLM's until it has been asked for.
+"""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from typing import Any
+
+from atom_plugin import activation
+from atom_plugin.errors import AtomError
+from atom_plugin.hosts import report, stopping
+from atom_plugin.hosts.vllm import HOST, SCHEDULER, seams
+from atom_plugin.settings import Settings
+
+
+def install() -> None:
+    named = activation.argument("--scheduler-cls", shortest="--scheduler-c")
+    if activation.mode() == "off" and named != SCHEDULER:
+        return
+    Settings.from_env()  # A bad timeout stops start-up here, not the watch once it is serving.
+    stopping.install()
+    if activation.mode() == "full":
+        _install_models()
+    _install_scheduler()
+
+
+def _install_models() -> None:
+    HOST.check(seams.FRONT_END)  # before the imports that a moved seam would break
+
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    from atom_plugin.hosts.vllm.cpu.platform import AtomPlatform
+    from atom_plugin.hosts.vllm.model.wrapper import AtomModel
+    from atom_plugin.hosts.vllm.startup.model_config import ModelClaim
+    from atom_plugin.kernels.selection import on_gpu
+
+    if envs.VLLM_TARGET_DEVICE == "cpu":
+        raise AtomError("VLLM_TARGET_DEVICE=cpu makes vLLM skip platform plugins: unset it")
+    platform_class, model_class = _gpu_classes() if on_gpu() else (AtomPlatform, AtomModel)
+    report.require_ours("platform", type(current_platform), platform_class)
+    ModelClaim(model_class).install()
+
+
+def _gpu_classes() -> tuple[type, type]:
+    from atom_plugin.hosts.vllm.gpu import platform, wrapper
+
+    HOST.check(platform.SEAMS)
+    return platform.AtomGpuPlatform, wrapper.AtomGpuModel
+
+
+def _install_scheduler() -> None:
+    HOST.check(seams.SCHEDULING)
+
+    from atom_plugin.hosts.vllm.requests import checks
+    from atom_plugin.hosts.vllm.scheduler import liveness
+    from atom_plugin.hosts.vllm.startup import logs
+
+    checks.install()
+    logs.hide_untrue_lines()
+    seams.WATCHDOG.wrap(liveness.watch_beside)
+    seams.EXECUTOR.wrap(_start_executor)
+    if activation.mode() != "full":
+        # vLLM's own samplers report NaN logits only when told to.
+        os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
+    if activation.mode() == "scheduler":
+        seams.SCHEDULER_CHOICE.wrap(_choose_our_scheduler)
+        seams.ENGINE_CONFIG.wrap(_refuse_a_rival_scheduler)
+
+
+def _start_executor(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    from atom_plugin.scheduling.liveness import exit_with_parent
+
+    # An offline program may run the engine in a process of its own, which is not ours to end.
+    if multiprocessing.current_process().name.startswith("EngineCore"):
+        exit_with_parent()
+    with stopping.exit_on_refusal():
+        start(*args, **kwargs)
+
+
+def _choose_our_scheduler(stock_choice: Callable[[Any], type], config: Any) -> type:
+    from atom_plugin.hosts.vllm.scheduler import AtomScheduler
+
+    chosen = stock_choice(config) if config.scheduler_cls else AtomScheduler
+    report.require_ours("scheduler", chosen, AtomScheduler)
+    return chosen
+
+
+def _refuse_a_rival_scheduler(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    config = create(*args, **kwargs)
+    config.scheduler_config.get_scheduler_cls()
+    return config

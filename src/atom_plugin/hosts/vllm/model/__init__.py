@@ -1,0 +1,1 @@
+"""Our model and attention, as vLLM wants them to look."""

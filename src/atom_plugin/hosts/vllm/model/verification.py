@@ -1,0 +1,20 @@
+"""The last step of start-up: is what vLLM has built really ours?"""
+
+from typing import Any
+
+from vllm.distributed import get_tp_group
+
+from atom_plugin.hosts import loading
+from atom_plugin.hosts.vllm import HOST
+from atom_plugin.hosts.vllm.model.attention import AtomAttentionBackend
+from atom_plugin.hosts.vllm.scheduler import AtomScheduler
+
+
+def verify_and_announce(config: Any, model: Any) -> None:
+    parts: dict[str, tuple[type, type]] = {
+        "scheduler": (config.scheduler_config.get_scheduler_cls(), AtomScheduler)
+    }
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if hasattr(layer, "get_attn_backend"):
+            parts[f"attention of {name}"] = layer.get_attn_backend(), AtomAttentionBackend
+    loading.verify_and_announce(HOST, model, config.model_config, get_tp_group(), parts)

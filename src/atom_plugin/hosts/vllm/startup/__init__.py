@@ -1,0 +1,1 @@
+"""What becomes of the flags and the config, before any weights are loaded."""

@@ -1,0 +1,99 @@
+"""Steps in as vLLM reads a model's config: to claim the model, or to hand it over."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vllm import ModelRegistry
+
+from atom_plugin import activation
+from atom_plugin.hosts import hand_over, hf_config, report, stopping
+from atom_plugin.hosts.vllm import seams
+from atom_plugin.hosts.vllm.startup import flags, refusals
+from atom_plugin.kernels.selection import on_gpu
+from atom_plugin.models.config_file import architecture_of, read_raw
+from atom_plugin.models.config_values import check_values
+from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.weights.tokenizer_files import check_tokenizer
+
+
+class ModelClaim:
+    """Our models are in vLLM's registry, except while a model is handed over.
+
+    Even then it may be built of one of our architectures, or have one as its draft.
+    """
+
+    def __init__(self, model_class: type) -> None:
+        self._model_class = model_class
+        models = ModelRegistry.models
+        self._stock = {name: models[name] for name in ARCHITECTURES if name in models}
+        self._undecided: Any = None  # the EngineArgs, until their model's config has been read
+
+    def install(self) -> None:
+        self._register_ours()
+        seams.MODEL_ARGUMENTS.wrap(self._create_model_config)
+        seams.READ_CONFIG.wrap(self._on_config_read)
+        seams.EARLY_CONFIG.wrap(_refuse_first)
+
+    def _register_ours(self) -> None:
+        for architecture in ARCHITECTURES:
+            ModelRegistry.register_model(architecture, self._model_class)
+
+    def _create_model_config(self, create: Callable[[Any], Any], args: Any) -> Any:
+        stopping.forget_refusal()
+        if activation.has_stepped_back():
+            activation.step_forward()
+            self._register_ours()
+        flags.refuse_online_quantisation(args)
+        self._undecided = copy.copy(args)
+        # transformers writes its own defaults into a dict that it is given.
+        self._undecided.hf_overrides = copy.deepcopy(args.hf_overrides)
+        try:
+            model = create(args)
+        finally:
+            self._undecided = None
+        if activation.mode() == "full":
+            ours = hand_over.is_ours(model.hf_config)
+            flags.review(args, ours)
+            if not ours and model.runner_type == "generate":
+                report.warn_of_fallback(model.architecture)
+            if ours and not model.skip_tokenizer_init and Path(model.tokenizer).is_dir():
+                check_tokenizer(model.tokenizer)
+        return model
+
+    def _on_config_read(self, describe: Callable[..., Any], model: Any, *args: Any) -> Any:
+        engine_args, self._undecided = self._undecided, None
+        if engine_args is not None:
+            unschedulable = refusals.unschedulable(engine_args, model)
+            config = hand_over.served_part(model.hf_config, engine_args.language_model_only)
+            if hand_over.if_needed(config, model.quantization, unschedulable):
+                ModelRegistry.models.update(self._stock)
+            else:
+                if config is not model.hf_config:
+                    report.warn_of_text_part(model.hf_config.architectures[0])
+                    model.hf_config = model.hf_text_config = config
+                _mend(model, engine_args.hf_overrides)
+        if activation.mode() == "full":
+            model.quantization = hand_over.claim_quantisation(model.hf_config, model.quantization)
+        return describe(model, *args)
+
+
+def _refuse_first(stock_verify: Callable[[Any], None], config: Any) -> None:
+    if activation.mode() == "full":
+        refusals.check_config(config)
+    stock_verify(config)
+
+
+def _mend(model: Any, hf_overrides: Any) -> None:
+    config, source = model.hf_config, model.hf_config_path or model.model
+    overrides = hf_overrides if isinstance(hf_overrides, dict) else {}  # or a function
+    architecture = (config.architectures or [""])[0]
+    if hand_over.is_ours(config):
+        if overrides:
+            hf_config.apply_overrides(config, overrides, source, model.revision)
+        check_values(config.to_dict())
+    elif architecture.endswith("Model") and "architectures" not in overrides and not on_gpu():
+        architecture_of(read_raw(source, model.revision))  # vLLM makes up such a name for none.
+    if model.dtype == "auto":
+        hf_config.fill_in_dtype(config, model.model, model.revision)
