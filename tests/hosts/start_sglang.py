@@ -19,7 +19,7 @@ def import_host():
     from atom_plugin.hosts.sglang import seams
 
     for seam in seams.SHELL:
-        seam.resolve()
+        seam.fault()  # which imports it
     import atom_plugin.hosts.sglang.model.verification
     import atom_plugin.hosts.sglang.startup.resolution  # noqa: F401
 

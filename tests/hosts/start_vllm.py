@@ -21,7 +21,7 @@ def import_host():
     from atom_plugin.hosts.vllm import seams
 
     for seam in seams.WORKER:
-        seam.resolve()
+        seam.fault()  # which imports it
     _import_what_each_fork_needs()
 
 
