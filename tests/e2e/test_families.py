@@ -8,7 +8,7 @@ import pytest
 from tests import oracle
 from tests.e2e import scheduling_checks as checks
 from tests.e2e.server import Server, launcher, wait_until
-from tests.models.families import FAMILIES, save
+from tests.models.families import FAMILIES, save, save_multimodal
 
 pytestmark = pytest.mark.slow
 
@@ -43,9 +43,18 @@ def test_it_matches_transformers(tmp_path, family):
         assert "atom: loading" in server.log
 
 
-@pytest.mark.parametrize("family, kill", [("qwen3", True), ("glm4_moe", False)])
+@pytest.mark.parametrize("family, kill", [("qwen3", True), ("glm4_moe", False), ("minimax_m2", True)])
 def test_two_ranks_match_too_and_losing_one_ends_the_server(tmp_path, family, kill):
     with serving(tmp_path, family, ranks=2) as server:
         check_against_transformers(server, family)
         assert len(server.engine().cpu_affinity()) <= -(-len(os.sched_getaffinity(0)) // 2)
         checks.check_losing_the_engine_ends_the_server(server, kill)
+
+
+@pytest.mark.parametrize("wrapper, family", [("gemma3", "gemma3_text"), ("mistral3", "ministral3")])
+def test_a_multimodal_checkpoint_serves_text(tmp_path, wrapper, family):
+    whole, prompt = save_multimodal(tmp_path, wrapper, family), list(range(10, 80))
+    with Server(model=str(tmp_path), dtype="float32", context=384) as server:
+        assert server.active["model"] == FAMILIES[family][0]
+        output = server.generate(prompt, 16)
+    oracle.check_greedy(whole, prompt, output.tokens, output.logprobs)

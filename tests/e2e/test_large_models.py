@@ -15,8 +15,6 @@ from tests.quantised import with_quark
 from tests.quantised.models import PROMPTS, recorded
 from tests.runner import Runner
 
-pytestmark = pytest.mark.slow
-
 MTP = {
     "vllm": ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}'),
     "sglang": ("--speculative-algorithm", "NEXTN"),
@@ -39,7 +37,7 @@ def pressured(folder, **options):
     return Server(model=str(folder), ranks=2, context=512, chunk=48, kv_tokens=640, **options)
 
 
-@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("cache", [pytest.param("auto", marks=pytest.mark.slow), "fp8"])
 def test_two_ranks_repeat_themselves(tmp_path, cache):
     save(tmp_path, "glm_moe_dsa", vocab_size=2003)
     with pressured(tmp_path, dtype="bfloat16", args=("--kv-cache-dtype", cache)) as server:
@@ -47,6 +45,7 @@ def test_two_ranks_repeat_themselves(tmp_path, cache):
         check_preemption_changes_nothing(server)
 
 
+@pytest.mark.slow
 def test_in_quark_mxfp4():
     folder = with_quark.written() / "glm-mxfp4"
     wanted = recorded(folder)[0].view(len(PROMPTS), len(PROMPTS[0]), -1)
@@ -64,6 +63,7 @@ def test_in_quark_mxfp4():
         check_preemption_changes_nothing(server)
 
 
+@pytest.mark.slow
 def test_the_settings_of_the_report(tmp_path):
     """ROCm/ATOM#1707. Scores for a whole chunk would take 64 GiB at the limit, and 2 GiB here."""
     smaller = {"vocab_size": 2003, "index_n_heads": 4, "indexer_types": ["full"] + ["shared"] * 3}
@@ -82,11 +82,13 @@ def peak_memory(process):
         return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) << 10
 
 
+@pytest.mark.slow
 def test_multi_token_prediction_is_refused(tmp_path):
     save(tmp_path, "glm_moe_dsa", num_nextn_predict_layers=1)
     assert "multi-token prediction (MTP)" in refusal(model=str(tmp_path), args=MTP[HOST])
 
 
+@pytest.mark.slow
 def test_int8_at_load_with_an_fp8_cache():
     fields = read_fields(SMOLLM) | {"quantization_config": {"quant_method": "atom_int8"}}
     runner = Runner(SMOLLM, CpuBackend(), torch.bfloat16, fields=fields, fp8_cache=True)
@@ -99,6 +101,7 @@ def test_int8_at_load_with_an_fp8_cache():
     assert (hit.tokens, hit.logprobs) == (tokens, logprobs)
 
 
+@pytest.mark.slow
 def test_twice_as_many_tokens_fit_an_fp8_cache(tmp_path):
     """In the same memory, which is what the host budgets for a token."""
     save(tmp_path, "glm_moe_dsa", max_position_embeddings=2**16)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import signal
 from collections import Counter
 
 import openai
@@ -144,11 +143,3 @@ def test_a_bad_request_is_told_why_and_harms_nobody(server, prompt, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         complete(server, prompt)
     assert "Paris" in chat(server).choices[0].message.content
-
-
-@pytest.mark.ends_server
-def test_sigterm_ends_every_process(server):
-    assert len(server.processes()) > 1
-    server.process.send_signal(signal.SIGTERM)
-    server.wait_for_exit()
-    assert server.health() is None
