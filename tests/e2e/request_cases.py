@@ -46,6 +46,7 @@ COMPANIES = [
     | {"sampling_params.n": 2, "sampling_params.min_new_tokens": 2},
     {"sampling_params.max_new_tokens": 0, "return_logprob": True, "token_ids_logprob": [5]}
     | {"use_beam_search": True, "n": 2, "echo": True},
+    {"sampling_params.beam_width": 2, "presence_penalty": 0.5},
 ]
 
 INTEGERS = [-(2**63) - 1, -5, -1, 0, 1, 3, VOCABULARY - 1, VOCABULARY, 2**31, 2**63 - 1, 2**64 - 1]

@@ -38,6 +38,7 @@ OTHER_NAMES = {
     "instances": "text, input_ids",
     "parameters": "keyword argument",
     "use_beam_search": "beam|logprob_token_ids|number too large",  # It fails in its own words.
+    "beam_width": "beam search",
     "rid": "request ID",
     "data_parallel_rank": "routed_dp_rank",
     "previous_response_id": "response_id",
@@ -83,6 +84,7 @@ def check(server, **amounts):
     with ThreadPoolExecutor(CLIENTS) as pool:
         faults = pool.map(lambda case: fault(server, case), tried)
         found = [f"{case}\n    {why}" for case, why in zip(tried, faults, strict=True) if why]
+    assert server.health() == 200, server.log[-6000:]
     assert not found, f"{len(found)} of {len(tried)}, with seed {SEED}:\n" + "\n".join(found[:20])
     assert server.generate([5, 6, 7], 4) == before
 

@@ -103,6 +103,13 @@ def test_a_request_for_no_tokens_gets_the_same_beside_one_that_generates(server,
     assert logprobs(GREEDY) == alone
 
 
+def test_beam_search_runs_beside_a_penalty(server):
+    params = [{"beam_width": 3, **GREEDY}, {"presence_penalty": 1, **GREEDY}]
+    alone = [generate(server, text=QUESTION, sampling_params=each)["text"] for each in params]
+    together = generate(server, text=[QUESTION] * 2, sampling_params=params)
+    assert [each["text"] for each in together] == alone
+
+
 def test_ollama_takes_a_seed(server):
     def text(seed):
         options = {"seed": seed, "temperature": 1.5, "num_predict": 8}

@@ -75,7 +75,8 @@ def exact_penalties(scheduler: Any, batch: ScheduleBatch) -> contextlib.Abstract
 def _count_relayed_tokens(scheduler: Any, batch: ScheduleBatch) -> None:
     """SGLang counts `output_ids[-1]`, which is one token old while a step is in flight."""
     scheduler.schedule_stream.wait_stream(scheduler.forward_stream)
-    newest = scheduler.future_map.output_tokens_buf[batch.req_pool_indices]
+    rows = batch.req_pool_indices[: len(batch.reqs)]  # Any further rows are a search's beams.
+    newest = scheduler.future_map.output_tokens_buf[rows]
     batch.sampling_info.penalizer_orchestrator.cumulate_output_tokens(newest)
 
 
