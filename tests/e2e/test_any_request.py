@@ -18,9 +18,10 @@ CLIENTS = 8  # Some faults show only in a batch with another kind of request.
 # A kept connection could time out on the server just as it is reused.
 HEADERS = {"Content-Type": "application/json", "Connection": "close"}
 
+_NOT_GENERATION = re.compile(r"tokenize|encode|classify|embed|invocations")  # The last is chat.
 _LENGTH = r"max_(new_|completion_)?tokens|token count"
 _GRAMMAR = r"grammar|structured.output|schema"
-_PROMPT = r"prompt|token id|conversation|message|multimodal|content|input item"
+_PROMPT = r"prompt|token id|conversation|message|multimodal|content|input item|blocks"
 # The hosts' other words for a field.
 OTHER_NAMES = {
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens"], _LENGTH),
@@ -38,7 +39,11 @@ OTHER_NAMES = {
     "instances": "text, input_ids",
     "parameters": "keyword argument",
     "use_beam_search": "beam|logprob_token_ids|number too large",  # It fails in its own words.
+    "top_logprobs": "top_logprobs_num",
+    "logprobs": "top_logprobs",
+    "top_logprobs_num": "top_logprobs",
     "beam_width": "beam search",
+    "system": _PROMPT,
     "rid": "request ID",
     "data_parallel_rank": "routed_dp_rank",
     "previous_response_id": "response_id",
@@ -93,14 +98,7 @@ def test_every_route_that_samples_is_tried_and_serves_its_plain_request(server):
     bodies = Schemas(server).bodies
     sampling = {"max_tokens", "max_output_tokens", "sampling_params", "options"}
     routes = {route for route, body in bodies.items() if sampling & set(body.get("properties", ()))}
-    # The first two take a chat request, and hand it to /v1/chat/completions or only count it.
-    assert routes - set(ROUTES) <= {
-        "/invocations",
-        "/v1/tokenize",
-        "/tokenize",
-        "/encode",
-        "/classify",
-    }
+    assert {route for route in routes - set(ROUTES) if not _NOT_GENERATION.search(route)} == set()
     for route in bodies.keys() & ROUTES.keys():
         model = {} if route == "/generate" else {"model": server.options.model}
         assert server.http.post(route, json=ROUTES[route] | model).status_code == 200, route

@@ -71,8 +71,7 @@ def test_min_tokens_still_holds_back_a_grammar_that_may_go_on(server):
 
 
 def test_constraints_that_leave_no_token_are_the_clients_fault(server):
-    only = generate(server, text=QUESTION, sampling_params={"regex": "7", **GREEDY})["output_ids"]
-    params = {"regex": "7", "logit_bias": {str(only[0]): -1e300}}
+    params = {"stop_token_ids": list(range(49152)), "min_new_tokens": 1}
     reply = server.http.post("/generate", json={"text": QUESTION, "sampling_params": params})
     assert reply.status_code == 400 and "no token is allowed" in reply.text
     assert len(server.generate(PROMPT, 1).tokens) == 1
@@ -124,7 +123,7 @@ def test_ollama_takes_a_seed(server):
     ("path", "body", "cause"),
     [
         ("/generate", {"input_ids": [5, -1]}, "out of vocabulary"),
-        ("/generate", {"text": "a", "return_logprob": True, "top_logprobs_num": 10**6}, "top logp"),
+        ("/generate", {"text": "a", "return_logprob": True, "top_logprobs_num": 10**6}, "top_logp"),
         ("/generate", {"input_ids": [10**6], "image_data": "a"}, "out of vocabulary"),
         ("/generate", {"text": "a", "custom_labels": {"a": "b"}}, "custom_labels"),
         ("/generate", {"text": "a", "token_indices_to_pool": [0]}, "token_indices_to_pool"),

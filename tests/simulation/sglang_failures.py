@@ -109,7 +109,7 @@ def test_withheld_reservation_is_back_filled():
 
 
 def test_withheld_reservation_loses_the_first_token_without_the_ledger():
-    with pytest.raises(Violation, match="wrong tokens for again"):
+    with pytest.raises(Violation, match="wrong tokens for again" if BEFORE_1_0 else "never ended"):
         resend_long_prompt(Forgetful)
 
 

@@ -236,7 +236,7 @@ def _check_labels(labels: dict[str, str], known: dict[str, str]) -> None:
 
 
 def _check_logprobs(request: Any, vocab_size: int) -> None:
-    checks.check_range("top_logprobs_num (top logprobs)", request.top_logprobs_num, 0, vocab_size)
+    checks.check_range("top_logprobs_num", request.top_logprobs_num, 0, vocab_size)
     if request.return_logprob and request.logprob_start_len < -1:
         raise BadRequest("logprob_start_len", "must be a position in the prompt, or -1")
     readouts = ["token_indices_to_pool"]

@@ -19,7 +19,7 @@ def has_no_slot(batch: ScheduleBatch, req: Req, middle_chunks_ahead: int) -> boo
 def back_fill(batch: ScheduleBatch, req: Req) -> None:
     if BEFORE_1_0:
         req.inflight_middle_chunks = 0
-    else:
+    elif batch.chunked_req is req:
         batch.chunked_req = None
 
 

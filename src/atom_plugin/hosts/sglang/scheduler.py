@@ -129,6 +129,8 @@ class AtomScheduler(Scheduler):
             no_slot = rulings.has_no_slot(batch, req, int(req is chunked_before))
             held = self.ledger.placeholders(req) if no_slot else None
             self.ledger.reserve(result, req, int(req is not chunked), held)
+            if no_slot and req is not chunked and not BEFORE_1_0:
+                rulings.back_fill(batch, req)  # 1.0 plans its next step by the same mark.
         self._middle_chunk_in_flight = (result, chunked if chunked in batch.reqs else None)
         self._first_token_in_flight = self._hurries_first_tokens and any(
             req is not chunked and not req.output_ids for req in batch.reqs
