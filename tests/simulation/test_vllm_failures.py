@@ -107,7 +107,8 @@ def test_drafts_with_no_slots_are_back_filled():
 
 
 def test_drafts_with_no_slots_break_the_engine_without_the_ledger():
-    with pytest.raises(AssertionError if __debug__ else Violation):
+    # With vLLM's assert gone, the count goes negative and a step overruns the request's blocks.
+    with pytest.raises(AssertionError if __debug__ else IndexError):
         accept_drafts_with_no_slots(ForgetsDrafts)
 
 

@@ -53,7 +53,8 @@ class ErrorReplies:
             return
         if not exchange.held:
             return
-        fault, reply = _unencodable(exchange.request()), exchange.reply()
+        body, reply = exchange.request(), exchange.reply()
+        fault = _unencodable(body) or (_not_finite(body) if b"JSON" in reply else None)
         if fault and not _explains(reply, fault.field):
             await _refusal(fault)(scope, receive, send)
         else:
@@ -113,6 +114,17 @@ def _unencodable(body: dict) -> BadRequest | None:
         check_encodable(body)
     except BadRequest as fault:
         return fault
+    return None
+
+
+def _not_finite(body: dict, prefix: str = "") -> BadRequest | None:
+    for field, value in body.items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            if isinstance(value, dict):
+                return _not_finite(value, f"{prefix}{field}.")
+            return BadRequest(prefix + field, "holds NaN or an infinity, which JSON does not allow")
     return None
 
 
