@@ -11,6 +11,8 @@ from tests import vllm_platform
 from tests.e2e.server import LOOPBACK, PATIENCE
 from tests.vllm_platform import patched
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = {"stock": "0", "patched": "0", "scheduler": "scheduler"}
 
 

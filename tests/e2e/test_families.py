@@ -43,7 +43,9 @@ def test_it_matches_transformers(tmp_path, family):
         assert "atom: loading" in server.log
 
 
-@pytest.mark.parametrize("family, kill", [("qwen3", True), ("glm4_moe", False), ("minimax_m2", True)])
+@pytest.mark.parametrize(
+    "family, kill", [("qwen3", True), ("glm4_moe", False), ("minimax_m2", True)]
+)
 def test_two_ranks_match_too_and_losing_one_ends_the_server(tmp_path, family, kill):
     with serving(tmp_path, family, ranks=2) as server:
         check_against_transformers(server, family)

@@ -12,6 +12,7 @@ from tests.models.families import save
 from tests.models.test_checkpoint import UP, rewrite
 
 
+@pytest.mark.slow
 def test_an_unknown_plugin():
     assert "unknown plugin 'nope'" in refusal(activation=None, args=("--plugin", "nope"))
 

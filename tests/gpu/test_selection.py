@@ -110,7 +110,7 @@ def test_a_forced_back_end_stops_instead():
 
 def test_a_kernel_that_raises_is_replaced():
     class Raising(TritonBackend):
-        def norm(self, weight, eps):
+        def norm(self, *_):
             return lambda *_: 1 / 0
 
     backend = checked(Raising)

@@ -113,6 +113,7 @@ NOT_OPTIONS = """
     __class__ get_text_config architectures model_type dtype pad_token_id vision_config
     target_layer_count target_hidden_size original_num_attention_heads original_intermediate_size
     _name_or_path use_cache routing_method_type moe_router_dtype ada_rms_norm_t_cond_dim
+    _attn_implementation attention_dropout
 """
 
 

@@ -53,7 +53,7 @@ def test_a_misspelt_field_is_an_error():
         abi.Rows(strides=1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_under_address_sanitizer():
     library = build("-O1", "-DEMULATE_BF16", "-fsanitize=address")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

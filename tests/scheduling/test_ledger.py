@@ -39,7 +39,7 @@ class Request:
 @dataclass(eq=False)
 class Claim:
     request: Request
-    entitled: int
+    max_sampled: int
     reserved: int
     stale: bool = False
     doomed: bool = False
@@ -70,13 +70,13 @@ class LedgerMachine(RuleBasedStateMachine):
     )
     def schedule(self, plan):
         step = []
-        for index, (entitled, withheld) in plan.items():
-            request, reserved = self.requests[index], max(entitled - withheld, 0)
+        for index, (max_sampled, withheld) in plan.items():
+            request, reserved = self.requests[index], max(max_sampled - withheld, 0)
             for claim in self.claims_of(request):
                 claim.doomed |= claim.stale
             request.held += reserved
-            self.ledger.reserve(step, request, entitled, request.held)
-            step.append(Claim(request, entitled, reserved))
+            self.ledger.reserve(step, request, max_sampled, request.held)
+            step.append(Claim(request, max_sampled, reserved))
         self.steps.append(step)
 
     @precondition(lambda self: self.steps)
@@ -86,15 +86,15 @@ class LedgerMachine(RuleBasedStateMachine):
     )
     def land(self, accepted, token):
         step = self.steps.pop(0)
-        tokens = {id(claim.request): [token] * min(accepted, claim.entitled) for claim in step}
+        tokens = {id(claim.request): [token] * min(accepted, claim.max_sampled) for claim in step}
         rulings = self.ledger.settle(step, lambda request: tokens[id(request)])
         for claim, (request, ruling) in zip(step, rulings, strict=True):
             assert request is claim.request
-            missing = claim.entitled - claim.reserved
-            self.counters.stale_outputs += claim.stale and claim.entitled > 0
+            missing = claim.max_sampled - claim.reserved
+            self.counters.stale_outputs += claim.stale and claim.max_sampled > 0
             if claim.doomed:
                 assert ruling == DROP
-            elif not claim.entitled:
+            elif not claim.max_sampled:
                 assert ruling == DROP_MIDDLE_CHUNK
             elif token == NONE_ALLOWED_TOKEN:
                 assert ruling == NONE_ALLOWED
@@ -108,7 +108,7 @@ class LedgerMachine(RuleBasedStateMachine):
             else:
                 assert ruling == (Ruling(Action.BACKFILL, missing) if missing else DELIVER)
                 self.counters.placeholders_backfilled += missing
-                request.held += ruling.missing - claim.entitled
+                request.held += ruling.missing - claim.max_sampled
         assert self.ledger.settle(step, lambda request: [5]) == []
 
     @rule(index=st.integers(0, 1), deliver=st.booleans())
@@ -146,7 +146,7 @@ def test_ledger_agrees_with_its_model():
 @pytest.mark.parametrize(
     "line, mutation",
     [
-        ("elif reserved < entitled and not stale:", "elif False:"),
+        ("elif reserved < max_sampled and not stale:", "elif False:"),
         ("account.placeholders = 0", "pass"),
         ("if not stale:", "if True:"),
         ("entry[1].closed = True", "pass"),

@@ -34,6 +34,10 @@ _INERT = (
     "is_encoder_decoder",
     "qk_head_dim",
     "initial_context_length",
+    # SGLang derives these and adds them to every config.
+    "context_len",
+    "v_head_dim",
+    "swa_*head_dim",
 )
 
 

@@ -9,6 +9,7 @@ class Phi3(Llama):
     has_partial_rope = True
 
     def attention(self, name: str, layer: int) -> Attention:
+        self.config.require(layer_types=None)  # vLLM would obey them, and transformers would not
         spec = self.attention_spec(name, sliding_window=self.config.get("sliding_window"))
         q_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}

@@ -57,12 +57,17 @@ class _Account:
     closed: bool = False
 
 
+# A request's part in one step: (request, account, epoch, turn, max_sampled, reserved).
+# A plain tuple, since every request makes one in every step.
+_Claim = tuple[R, _Account, int, int, int, int]
+
+
 class Ledger(Generic[R]):
     def __init__(self) -> None:
         self.counters = Counters()
         # Each entry holds on to its key object, so that the id is not recycled meanwhile.
         self._accounts: dict[int, tuple[R, _Account]] = {}
-        self._steps: dict[int, tuple[object, list[tuple[R, _Account, int, int, int, int]]]] = {}
+        self._steps: dict[int, tuple[object, list[_Claim[R]]]] = {}
 
     @property
     def steps_in_flight(self) -> int:
@@ -76,11 +81,13 @@ class Ledger(Generic[R]):
         entry = self._accounts.get(id(request))
         return entry[1].placeholders if entry else 0
 
-    def reserve(self, step: object, request: R, entitled: int, held: int | None = None) -> None:
-        """Record that `step` runs `request` and may sample up to `entitled` tokens for it.
+    def reserve(
+        self, step: object, request: R, max_sampled: int, host_count: int | None = None
+    ) -> None:
+        """Record that `step` runs `request` and may sample up to `max_sampled` tokens for it.
 
-        A middle prefill chunk is entitled to none. A host that counts placeholders itself passes
-        its count, this step included, as `held`; `settle` deals with any disagreement.
+        A middle prefill chunk samples none. A host that counts placeholders itself passes
+        its count, this step included, as `host_count`; `settle` deals with any disagreement.
         """
         entry = self._accounts.get(id(request))
         if entry is None:
@@ -90,12 +97,14 @@ class Ledger(Generic[R]):
             record = self._steps[id(step)] = (step, [])
 
         account = entry[1]
-        reserved = entitled if held is None else held - account.placeholders
+        reserved = max_sampled if host_count is None else host_count - account.placeholders
         account.placeholders += reserved
         account.dispatched += 1
         # A resumed request samples again whatever has not landed yet.
         account.oldest_deliverable_epoch = account.epoch
-        record[1].append((request, account, account.epoch, account.dispatched, entitled, reserved))
+        record[1].append(
+            (request, account, account.epoch, account.dispatched, max_sampled, reserved)
+        )
 
     def settle(
         self, step: object, tokens_of: Callable[[R], Sequence[int]]
@@ -106,30 +115,30 @@ class Ledger(Generic[R]):
         """
         _, claims = self._steps.pop(id(step), (step, ()))
         rulings = []
-        for request, account, epoch, turn, entitled, reserved in claims:
+        for request, account, epoch, turn, max_sampled, reserved in claims:
             account.landed += 1
             stale = epoch != account.epoch
             if not stale:
                 # This also releases the placeholders of rejected drafts.
                 account.placeholders -= reserved
-            elif entitled:
+            elif max_sampled:
                 self.counters.stale_outputs += 1
 
             if account.closed or epoch < account.oldest_deliverable_epoch:
                 ruling = DROP
             elif turn != account.landed:
                 ruling = self.fail(request, "its steps landed out of order")
-            elif not 0 <= reserved <= entitled:
-                ruling = self.fail(request, f"{reserved} placeholders for {entitled} tokens")
-            elif not entitled:
+            elif not 0 <= reserved <= max_sampled:
+                ruling = self.fail(request, f"{reserved} placeholders for {max_sampled} tokens")
+            elif not max_sampled:
                 ruling = DROP_MIDDLE_CHUNK
-            elif not 0 < len(tokens := tokens_of(request)) <= entitled:
-                ruling = self.fail(request, f"{len(tokens)} tokens from a step owing {entitled}")
+            elif not 0 < len(tokens := tokens_of(request)) <= max_sampled:
+                ruling = self.fail(request, f"{len(tokens)} tokens from a step owing {max_sampled}")
             elif min(tokens) < 0:
                 ruling = self._rule_on_marker(request, tokens)
-            elif reserved < entitled and not stale:
-                self.counters.placeholders_backfilled += entitled - reserved
-                ruling = Ruling(Action.BACKFILL, missing=entitled - reserved)
+            elif reserved < max_sampled and not stale:
+                self.counters.placeholders_backfilled += max_sampled - reserved
+                ruling = Ruling(Action.BACKFILL, missing=max_sampled - reserved)
             else:
                 ruling = DELIVER
             rulings.append((request, ruling))

@@ -42,7 +42,6 @@ FRONT_END = (
     Seam(f"{_PLATFORM}.check_and_update_config", "our worker and scheduler are named there"),
     Seam(f"{_PLATFORM}.uses_standalone_cpu_model_runner", "the other runner needs Triton"),
     Seam(f"{_PLATFORM}.update_block_size_for_backend", "the block size is chosen there"),
-    Seam(f"{_PLATFORM}.validate_request", "a request that would kill the engine is refused there"),
     Seam("vllm.forward_context:get_forward_context", "our model finds its step through it"),
     *fields(
         "vllm.config:ModelConfig",

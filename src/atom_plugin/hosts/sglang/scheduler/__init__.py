@@ -68,9 +68,9 @@ class AtomScheduler(Scheduler):
             self._reserve_prefill(batch, result)
         else:
             self._first_token_in_flight = False
-            reserve, entitled = self.ledger.reserve, _tokens_per_row(batch, result)
+            reserve, max_sampled = self.ledger.reserve, _tokens_per_row(batch, result)
             for req in batch.reqs:
-                reserve(result, req, entitled)
+                reserve(result, req, max_sampled)
         return result
 
     def _reserve_prefill(self, batch: ScheduleBatch, result: Any) -> None:

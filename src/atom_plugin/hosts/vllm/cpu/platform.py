@@ -8,7 +8,6 @@ from vllm.platforms.cpu import CpuPlatform
 
 from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.vllm import SCHEDULER
-from atom_plugin.hosts.vllm.requests import limits
 from atom_plugin.hosts.vllm.startup import refusals
 
 if TYPE_CHECKING:
@@ -81,10 +80,6 @@ class AtomPlatform(CpuPlatform):
     ) -> str:
         refusals.check_attention(attn_selector_config)
         return "atom_plugin.hosts.vllm.model.attention.AtomAttentionBackend"
-
-    @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        limits.check_request(params)
 
 
 def sizes_own_cache(config: "VllmConfig") -> bool:

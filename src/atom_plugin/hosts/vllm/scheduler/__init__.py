@@ -56,10 +56,10 @@ class AtomScheduler(AsyncScheduler):
             if not self._samples:
                 self.ledger.reserve(scheduler_output, request, 0)
                 continue
-            entitled = 0 if request.is_prefill_chunk else 1 + len(drafts.get(request_id, ()))
+            max_sampled = 0 if request.is_prefill_chunk else 1 + len(drafts.get(request_id, ()))
             held = request.num_output_placeholders if self._is_async else None
-            self.ledger.reserve(scheduler_output, request, entitled, held)
-            if self._computes_inline and entitled and not request.num_output_tokens:
+            self.ledger.reserve(scheduler_output, request, max_sampled, held)
+            if self._computes_inline and max_sampled and not request.num_output_tokens:
                 self._first_token_step = scheduler_output
 
         if not scheduler_output.num_scheduled_tokens and not scheduler_output.preempted_req_ids:
