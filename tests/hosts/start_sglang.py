@@ -3,7 +3,9 @@
 import os
 import shlex
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.metadata import version
 from unittest.mock import Mock
 
 from tests.e2e.server import LOOPBACK
@@ -48,9 +50,10 @@ def import_host_on_rocm():
     answer_device_queries()
     sys.meta_path.append(_EmptyGpuLibraries())
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.utils import common
 
-    common.get_amdgpu_memory_capacity = lambda: MEMORY >> 20  # It would ask rocminfo.
+    module = "common" if version("sglang").startswith("0.") else "device"
+    devices = import_module(f"sglang.srt.utils.{module}")
+    devices.get_amdgpu_memory_capacity = lambda: MEMORY >> 20  # It would ask rocminfo.
     try:
         load_plugins()
     except SystemExit as error:  # which would end the pool without a word

@@ -10,6 +10,8 @@ from atom_plugin import activation
 from atom_plugin.hosts.seams import Seam, fields
 from atom_plugin.hosts.sglang import HOST
 
+BEFORE_1_0 = HOST.version.startswith("0.")
+_TRANSFORMERS = "sglang.srt.utils.hf_transformers" if BEFORE_1_0 else "sglang.srt.hf_transformers"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 
 # In the process that parses the flags and takes the requests.
@@ -29,7 +31,7 @@ RESOLVED = Seam(
     ("server_args",),
 )
 STOCK_PARSE_CONFIG = Seam(
-    "sglang.srt.utils.hf_transformers_utils:get_config",
+    f"{_TRANSFORMERS}.config:get_config",
     "a model that is not ours is handed over before we touch its config",
     ("model", "trust_remote_code", "revision", "model_override_args", "model_config_parser"),
 )
@@ -164,7 +166,6 @@ COUNT_TOKENS = Seam(
     ("token_ids",),
 )
 
-BEFORE_1_0 = HOST.version.startswith("0.")
 _DEFAULTS = """attention_backend sampling_backend max_running_requests chunked_prefill_size
     sleep_on_idle page_size"""
 SHELL: tuple[Seam, ...] = (

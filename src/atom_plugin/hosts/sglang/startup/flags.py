@@ -59,7 +59,7 @@ TABLE = FlagTable(
         *weights_cpu_backup
 
         *_multimodal mm_* *_mm_* *media_* *image_processor* asr_* encoder_* language_*
-        enable_adaptive_dispatch_to_encoder
+        enable_adaptive_dispatch_to_encoder uocr_*
 
         log_* *_logging uvicorn_* crash_dump_folder show_time_cost *metric* bucket_* *_buckets
         decode_log_interval load_*publish* kv_events_config *trace* otlp_* stat_loggers
