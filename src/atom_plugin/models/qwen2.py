@@ -6,8 +6,7 @@ from atom_plugin.models.llama import Llama
 
 class Qwen2(Llama):
     def attention(self, name: str, layer: int) -> Attention:
-        self.config.require(qk_norm=False)
-        self.config.require(scale_emb=1)
+        self.config.require(scale_emb=1, qk_norm=False)
         spec = self.attention_spec(name, sliding_window=self.sliding_window(layer))
         return self.gqa(name, spec, qkv_bias=True)
 
