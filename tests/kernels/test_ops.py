@@ -180,7 +180,12 @@ class Ops:
 
     @pytest.mark.parametrize(
         "dtype, cap, fp8",
-        [(torch.float32, 50.0, False), (torch.float32, 1.5, True), (torch.bfloat16, 1.5, False)],
+        [
+            (torch.float32, 50.0, False),
+            (torch.float32, 1.5, True),
+            (torch.bfloat16, 1.5, False),
+            (torch.float16, 50.0, False),
+        ],
         ids=str,
     )
     @pytest.mark.parametrize("batch", ["long decode", "ragged"])

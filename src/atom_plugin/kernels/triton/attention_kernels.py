@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from atom_plugin.kernels.triton.code_kernels import decode_fp8, encode_fp8
-from atom_plugin.kernels.triton.dense_kernels import soft_cap
+from atom_plugin.kernels.triton.dense_kernels import fast_soft_cap, soft_cap
 
 # Stands for -inf as a running maximum, where -inf minus -inf would give NaN.
 _LOWEST = tl.constexpr(-1e30)
@@ -237,7 +237,10 @@ def _attend(
             seen = at[None, :] < end
         score = tl.dot(query, key, input_precision="ieee") * scale
         if SOFT_CAP is not None:
-            score = soft_cap(score, SOFT_CAP)
+            if query.dtype == tl.float32:
+                score = soft_cap(score, SOFT_CAP)
+            else:  # The series would spill registers, for digits that 16-bit weights lose.
+                score = fast_soft_cap(score, SOFT_CAP)
         score = tl.where(seen, score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         weight, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -7,12 +7,18 @@ from atom_plugin.kernels.triton.code_kernels import multiply
 
 
 @triton.jit
+def fast_soft_cap(x, CAP: tl.constexpr):
+    """CAP * tanh(x / CAP), to within about CAP * 1e-7 however small x is."""
+    return CAP - 2 * CAP / (1 + tl.exp(x * (2 / CAP)))
+
+
+@triton.jit
 def soft_cap(x, CAP: tl.constexpr):
-    """CAP * tanh(x / CAP). Near zero the exponential would cancel, so a series takes over."""
+    """As exact as fp32. Near zero the exponential would cancel, so a series takes over."""
     z = x * (1 / CAP)
     squared = z * z
     series = (((62 / 2835 * squared - 17 / 315) * squared + 2 / 15) * squared - 1 / 3) * squared + 1
-    return tl.where(squared < 0.09, x * series, CAP - 2 * CAP / (1 + tl.exp(2 * z)))
+    return tl.where(squared < 0.09, x * series, fast_soft_cap(x, CAP))
 
 
 @triton.jit(do_not_specialize=["tokens"])
