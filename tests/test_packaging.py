@@ -11,12 +11,13 @@ import torch
 ROOT = Path(__file__).parents[1]
 PROBE = """
 import importlib.metadata, torch
-from atom_plugin.kernels import cpu, reference, selection
+from atom_plugin.kernels import cpu, selection
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify import cases
 assert cpu.__file__.startswith({site!r}), cpu.__file__
 installed = importlib.metadata.distribution("atom-plugin")
 assert {{"vllm.platform_plugins", "sglang.srt.platforms"}} <= installed.entry_points.groups
-backends = selection.backend(), reference.ReferenceBackend()
+backends = selection.backend(), ReferenceBackend()
 assert backends[0].name == "cpu"
 assert cases.error(*(cases.linear(each, torch.float32, 3, 40, 50) for each in backends)) < 1e-5
 """
