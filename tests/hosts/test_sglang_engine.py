@@ -120,7 +120,9 @@ def test_other_settings_give_the_same_tokens(tmp_path, options, env):
 @pytest.mark.slow
 def test_a_host_model_with_a_sliding_window(tmp_path):
     windows = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-    config = transformers.Olmo3Config(**SIZES, **windows, eos_token_id=2)
+    # SGLang's own Olmo-3 reads no RoPE base for each type of layer, and takes this one.
+    rope = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in windows["layer_types"]}
+    config = transformers.Olmo3Config(**SIZES, **windows, rope_parameters=rope, eos_token_id=2)
     engine = run(tmp_path, config, {"plain": {"input_ids": PROMPT, "sampling_params": GREEDY}})
     assert "model=host" in engine.log
     assert engine.plain["output_ids"] == greedy(engine.oracle, PROMPT)
