@@ -25,3 +25,11 @@ def called(monkeypatch):
 
     monkeypatch.setattr(calls.Call, "find", counting_find)
     return counts
+
+
+@pytest.fixture
+def newer_aiter(called, monkeypatch):
+    """The compiled functions are those of the AITER in the hosts' images, not of PyPI's."""
+    from tests.gpu import aiter_bypass
+
+    aiter_bypass.as_newer_release(monkeypatch)

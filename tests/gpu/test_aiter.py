@@ -10,10 +10,13 @@ import torch
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels.aiter import calls, layout
 from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.aiter.calls import attention as attention_calls
+from atom_plugin.kernels.aiter.calls import dense as dense_calls
+from atom_plugin.kernels.aiter.calls import moe as moe_calls
 from atom_plugin.kernels.gpu import INTERPRETER
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.triton.attention import TritonAttention
-from atom_plugin.kernels.verify import cases, paged_cases, self_check
+from atom_plugin.kernels.verify import attention_check, cases, paged_cases
 from tests.gpu import aiter_bypass
 from tests.kernels.test_ops import CLAMPED, REFERENCE, ROUTINGS, Ops, check, each_dtype
 
@@ -58,9 +61,9 @@ class TestTritonKernels:
         )
         check(cases.norm, backend, spec.dtype, spec.dtype, 2, 64, True)
         assert set(called) == {
-            calls.ROTATE_AND_CACHE,
-            calls.UNIFIED_ATTENTION,
-            calls.TRITON_ADD_NORM,
+            attention_calls.ROTATE_AND_CACHE,
+            attention_calls.UNIFIED_ATTENTION,
+            dense_calls.TRITON_ADD_NORM,
         }
 
     def test_a_context_long_enough_to_be_split(self, backend):
@@ -75,7 +78,9 @@ def test_native_calls_fit_their_declared_signatures(called, dtype, tokens):
     check(cases.norm, backend, dtype, dtype, tokens, 64, True)
     for gated in (False, True):
         check(cases.linear, backend, dtype, dtype, tokens, 64, 48, True, gated)
-    assert called == ({calls.ADD_NORM: 1, calls.GEMM: 2, calls.SILU_GATE: 1} if tokens else {})
+    assert called == (
+        {dense_calls.ADD_NORM: 1, dense_calls.GEMM: 2, dense_calls.SILU_GATE: 1} if tokens else {}
+    )
 
 
 @each_16_bit
@@ -84,8 +89,8 @@ def test_routing_and_shuffled_experts_by_round_trip(called, dtype):
     for routing in ("softmax", "sigmoid", "groups"):
         check(cases.router, backend, torch.float32, dtype, 5, 64, *ROUTINGS[routing])
     check(cases.experts, backend, dtype, dtype, 5, 256, 128, 3, 2)
-    routed = {calls.SOFTMAX_ROUTING: 1, calls.SIGMOID_ROUTING: 2}
-    assert called == {**routed, calls.SHUFFLE: 2, calls.FUSED_EXPERTS: 1}
+    routed = {moe_calls.SOFTMAX_ROUTING: 1, moe_calls.SIGMOID_ROUTING: 2}
+    assert called == {**routed, moe_calls.SHUFFLE: 2, moe_calls.FUSED_EXPERTS: 1}
     with pytest.raises(Unsupported, match="no clamp"):
         cases.experts(backend, dtype, 5, 256, 128, 3, 2, CLAMPED)
 
@@ -101,7 +106,7 @@ def test_the_shuffled_cache_by_round_trip(dtype, paging, sequences, by_assembly)
     spec = AttentionSpec(4, 2, 128, 128**-0.5, dtype)
     before = aiter_bypass.native_calls["pa_fwd_asm"]
     found, wanted = (
-        self_check.attend(backend.attention(spec), CPU, spec, sequences, paging)
+        attention_check.attend(backend.attention(spec), CPU, spec, sequences, paging)
         for backend in (AiterBackend(INSTINCT), REFERENCE)
     )
     assert cases.error(found, wanted) <= cases.TOLERANCE[dtype]
@@ -117,7 +122,7 @@ def test_aiters_own_writer_shuffles_keys_as_we_do():
     plan = op.new_plan(Limits(9, 1, 32))
     plan.update(batch)
     op.rotate_and_cache(q, k, v, None, ours, plan)
-    calls.ROTATE_AND_CACHE.find()(
+    attention_calls.ROTATE_AND_CACHE.find()(
         **{"q": q[:, None], "k": k[:, None], "v": v[:, None], "k_scale": None, "v_scale": None},
         **{"pos": batch.positions, "cos": torch.ones(32, 64), "sin": torch.zeros(32, 64)},
         key_cache=layout.shuffled_views(theirs)[0],
@@ -158,7 +163,9 @@ def test_a_cache_that_the_assembly_cannot_address_stays_plain(shape):
     ],
 )
 def test_a_changed_function_is_unsupported(monkeypatch, changed, reason):
-    monkeypatch.setattr(sys.modules[calls.ADD_NORM.module], calls.ADD_NORM.name, changed)
+    monkeypatch.setattr(
+        sys.modules[dense_calls.ADD_NORM.module], dense_calls.ADD_NORM.name, changed
+    )
     with pytest.raises(Unsupported, match=reason):
         AiterBackend(INSTINCT).norm(torch.ones(8).half(), 1e-5)
 
@@ -169,7 +176,7 @@ def test_a_compiled_op_is_probed_through_its_schema(monkeypatch):
 
     def probed(out: torch.Tensor, input: torch.Tensor, limit: float = 0.0) -> None: ...
 
-    module = calls.SILU_GATE.module
+    module = dense_calls.SILU_GATE.module
     hidden = guard.torch_compile_guard()(probed)
     monkeypatch.setattr(sys.modules[module], "probed", hidden, raising=False)
     assert calls.Call(module, "probed", "out input").find()

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.aiter.calls import attention as attention_calls
+from atom_plugin.kernels.aiter.calls import dense as dense_calls
+from atom_plugin.kernels.aiter.calls import moe as moe_calls
 from atom_plugin.kernels.aiter.quantised import in_hardware_format
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Unsupported
 from atom_plugin.kernels.verify import cases, paged_cases
@@ -25,20 +27,20 @@ def test_sparse_latent_attention(called, paging):
     spec = AttentionSpec(16, 1, 48, 0.15, BF16, latent=32, index_topk=20)
     step = [(0, 3), (70, 1), (5, 0), (18, 4)]
     check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, paging, padding=1)
-    assert called == {calls.SPARSE_LATENT: 1}
+    assert called == {attention_calls.SPARSE_LATENT: 1}
 
 
 @pytest.mark.parametrize("step, by_assembly", [([(0, 1), (40, 1)], 1), ([(9, 2)], 0)])
 def test_dense_latent_attention_by_round_trip(called, step, by_assembly):
     spec = AttentionSpec(16, 1, 576, 0.05, BF16, latent=512)
     check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, padding=1)
-    assert called[calls.LATENT_DECODE] == by_assembly
+    assert called[attention_calls.LATENT_DECODE] == by_assembly
 
 
 def test_an_fp8_cache_only_where_the_hardware_has_ocps(called):
     spec = AttentionSpec(2, 1, 32, 0.2, BF16, fp8=True, cache_scales=(0.7, 0.05))
     check(paged_cases.attention, AiterBackend(MI350), BF16, spec, [(0, 3), (70, 1)])
-    assert called == {calls.UNIFIED_ATTENTION: 1}
+    assert called == {attention_calls.UNIFIED_ATTENTION: 1}
     with pytest.raises(Unsupported, match="gfx942's own FP8"):
         AiterBackend(MI300).attention(spec)
 
@@ -46,12 +48,12 @@ def test_an_fp8_cache_only_where_the_hardware_has_ocps(called):
 @pytest.mark.parametrize(
     "gpu, coding, call",
     [
-        (MI300, "FP8 static", calls.CHANNEL_GEMM),
-        (MI350, "FP8 per token", calls.CHANNEL_GEMM),
-        (MI300, "INT8 per token", calls.CHANNEL_GEMM),
-        (MI300, "FP8 blocks", calls.BLOCK_GEMM),
-        (MI350, "FP8 powers of two", calls.BLOCK_GEMM),
-        (MI350, "MXFP4", calls.MXFP4_GEMM),
+        (MI300, "FP8 static", dense_calls.CHANNEL_GEMM),
+        (MI350, "FP8 per token", dense_calls.CHANNEL_GEMM),
+        (MI300, "INT8 per token", dense_calls.CHANNEL_GEMM),
+        (MI300, "FP8 blocks", dense_calls.BLOCK_GEMM),
+        (MI350, "FP8 powers of two", dense_calls.BLOCK_GEMM),
+        (MI350, "MXFP4", dense_calls.MXFP4_GEMM),
     ],
     ids=lambda each: getattr(each, "arch", None),
 )
@@ -95,4 +97,4 @@ def test_quantised_experts_by_round_trip(called, gpu, name):
         backend.experts(ExpertWeights(*map(Projection, parts)))(
             out, x, cases.ExpertChoice(x, ids, ids + 0.5)
         )
-    assert called[calls.FUSED_EXPERTS] == 1 and torch.equal(found, wanted)
+    assert called[moe_calls.FUSED_EXPERTS] == 1 and torch.equal(found, wanted)

@@ -10,6 +10,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.kernels import gpu, selection
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.gpu import INTERPRETER
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing
 from atom_plugin.kernels.reference.backend import ReferenceBackend
@@ -127,7 +128,7 @@ def test_attention_has_no_last_resort():
 
 def test_what_aiter_lacks_goes_to_triton_even_when_forced(log, monkeypatch):
     aiter_bypass.install()
-    monkeypatch.setattr(calls, "TRITON_ADD_NORM", calls.Call("aiter.ops.moved", "norm", ""))
+    monkeypatch.setattr(dense_calls, "TRITON_ADD_NORM", calls.Call("aiter.ops.moved", "norm", ""))
     checked(AiterBackend, TritonBackend, forced=True).norm(*PROBLEMS["norm"])
     assert "runs on triton (aiter: aiter.ops.moved cannot be imported" in log.text
 

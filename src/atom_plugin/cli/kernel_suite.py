@@ -12,7 +12,7 @@ from torch import Tensor
 from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
 from atom_plugin.kernels.reference.backend import ReferenceBackend
-from atom_plugin.kernels.verify import cases, paged_cases, self_check
+from atom_plugin.kernels.verify import attention_check, cases, paged_cases, self_check
 from atom_plugin.quantised import Element
 
 _PAGINGS = {
@@ -166,7 +166,7 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
 
 
 def _attend(backend: Backend, spec: AttentionSpec, *step: Any) -> list[Tensor]:
-    return self_check.attend(backend.attention(spec), backend.device, spec, *step)
+    return attention_check.attend(backend.attention(spec), backend.device, spec, *step)
 
 
 def _select(spec: AttentionSpec, step: Any, backend: Backend) -> list[Tensor]:

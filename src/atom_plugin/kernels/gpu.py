@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,6 +27,13 @@ class Gpu:
         amd = torch.version.hip is not None
         arch = card.gcnArchName.partition(":")[0] if amd else f"sm{card.major}{card.minor}"
         return cls(torch.device("cuda", index), arch, card.multi_processor_count)
+
+
+class KernelNames(NamedTuple):
+    """Whose kernels a GPU's attention or indexer runs on a given cache, as the log names them."""
+
+    prefill: str
+    decode: str
 
 
 # Triton's interpreter runs the same kernels on CPU tensors, one program after another.

@@ -11,6 +11,7 @@ from torch import Tensor
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls, layout
+from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.plan import DevicePlan
@@ -24,8 +25,8 @@ class AiterAttention:
         self._spec, self._gpu = spec, gpu
         scales = torch.tensor(spec.cache_scales, dtype=torch.float32, device=gpu.device)
         self._cache_scales = scales.split(1) if spec.fp8 else (None, None)
-        self._unified = calls.UNIFIED_ATTENTION.find()
-        self._rotate = calls.ROTATE_AND_CACHE.find()
+        self._unified = attention_calls.UNIFIED_ATTENTION.find()
+        self._rotate = attention_calls.ROTATE_AND_CACHE.find()
         self._assembly = _find_assembly(spec, gpu) if sinks is None and not spec.fp8 else None
         self._sinks = None if sinks is None else sinks.to(gpu.device)
         self._ours = TritonAttention(spec, gpu, sinks=sinks)
@@ -168,7 +169,7 @@ def _find_assembly(spec: AttentionSpec, gpu: Gpu) -> Callable[..., Any] | None:
 @functools.cache
 def _assembly_decode() -> Callable[..., Any] | None:
     try:
-        return calls.ASSEMBLY_DECODE.find()
+        return attention_calls.ASSEMBLY_DECODE.find()
     except interface.Unsupported as reason:
         logger.info("atom: decoding without AITER's assembly: %s", reason)
         return None

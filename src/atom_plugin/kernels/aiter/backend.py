@@ -9,6 +9,7 @@ from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.attention import AiterAttention
+from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.aiter.latent import AiterLatentAttention
 from atom_plugin.kernels.aiter.moe import AiterExperts, AiterRouter
 from atom_plugin.kernels.aiter.quantised import QuantisedGemm
@@ -38,7 +39,7 @@ class AiterBackend(interface.Backend):
         if bias is not None or weight_offset:
             raise Unsupported("only its plain RMS norm is used")
         native = calls.has_native_kernels(self.isa, weight.dtype)
-        add_norm = (calls.ADD_NORM if native else calls.TRITON_ADD_NORM).find()
+        add_norm = (dense_calls.ADD_NORM if native else dense_calls.TRITON_ADD_NORM).find()
         weight = weight.to(self.device).contiguous()
         ours = TritonBackend(self._gpu).norm(weight, eps)
 
@@ -73,7 +74,7 @@ class AiterBackend(interface.Backend):
         _require_native(self.isa, gate.weight.dtype)
         if gating != SILU:
             raise Unsupported("only its SiLU gate is used")
-        silu_gate = calls.SILU_GATE.find()
+        silu_gate = dense_calls.SILU_GATE.find()
         project = _gemm(side_by_side(gate, up), self._gpu)
 
         def gated_linear(out: Tensor, x: Tensor) -> None:
@@ -107,7 +108,7 @@ def _gemm(projection: Projection, gpu: Gpu) -> Callable[[Tensor], Tensor]:
     if isinstance(projection.weight, Quantised):
         return QuantisedGemm(projection, projection.weight, gpu)
     # AITER picks among assembly, skinny and hipBLASLt kernels by shape.
-    gemm, weight = calls.GEMM.find(), projection.weight.to(gpu.device).contiguous()
+    gemm, weight = dense_calls.GEMM.find(), projection.weight.to(gpu.device).contiguous()
     bias = None if projection.bias is None else projection.bias.to(gpu.device)
     return lambda x: gemm(A=x.contiguous(), B=weight, bias=bias, otype=x.dtype)
 

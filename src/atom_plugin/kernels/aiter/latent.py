@@ -7,6 +7,7 @@ from atom_plugin.contract import AttentionSpec, KVCache
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.attention import tiled
+from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.triton.latent import TritonLatentAttention
 from atom_plugin.kernels.triton.latent_kernels import list_slots
@@ -30,7 +31,9 @@ class AiterLatentAttention(TritonLatentAttention):
             raise interface.Unsupported("its assembly is for bf16 on Instinct GPUs")
         elif spec.heads not in (16, 128) or sizes != (512, 64):
             raise interface.Unsupported("its assembly takes 16 or 128 heads of 512 + 64")
-        self._attend = (calls.SPARSE_LATENT if spec.index_topk else calls.LATENT_DECODE).find()
+        self._attend = (
+            attention_calls.SPARSE_LATENT if spec.index_topk else attention_calls.LATENT_DECODE
+        ).find()
 
     def run(
         self,

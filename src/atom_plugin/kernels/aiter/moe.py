@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.kernels.aiter import calls
+from atom_plugin.kernels.aiter.calls import moe as moe_calls
 from atom_plugin.kernels.aiter.quantised import BLOCK, in_hardware_format, on_fp4_grid
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
@@ -29,7 +29,9 @@ class AiterRouter:
             raise Unsupported("no routing with biased scores")
         if bias is None and (routing.n_group > 1 or count.bit_count() != 1):
             raise Unsupported("its softmax routing takes a power of two of experts, in one group")
-        self._choose = (calls.SOFTMAX_ROUTING if bias is None else calls.SIGMOID_ROUTING).find()
+        self._choose = (
+            moe_calls.SOFTMAX_ROUTING if bias is None else moe_calls.SIGMOID_ROUTING
+        ).find()
         self._table = TritonBackend(gpu).vocabulary(projection.weight)  # for scores in fp32
         self._routing, self._bias = routing, None if bias is None else bias.to(gpu.device)
         self._shared = torch.arange(count, count + routing.shared, device=gpu.device)
@@ -83,10 +85,10 @@ class AiterExperts:
         ]
         if not alike(*both):
             raise Unsupported("both halves of its experts are in one format")
-        self._fused, shuffle = calls.FUSED_EXPERTS.find(), calls.SHUFFLE.find()
+        self._fused, shuffle = moe_calls.FUSED_EXPERTS.find(), moe_calls.SHUFFLE.find()
         self._quantisation: dict[str, Any] = {}
         if isinstance(down.weight, Quantised):
-            calls.QUANTISED_EXPERTS.find()
+            moe_calls.QUANTISED_EXPERTS.find()
             self._quantisation["quant_type"] = _quantisation_type(down.weight)
             for index, name in enumerate(("w1_scale", "w2_scale")):
                 both[index], self._quantisation[name] = _for_experts(both[index], gpu)
@@ -114,7 +116,7 @@ def _quantisation_type(weight: Quantised) -> Any:
         raise Unsupported("its experts work out their inputs' scales themselves")
     if weight.element is Element.INT8:
         raise Unsupported("its experts round to INT8 otherwise than the format does")
-    return calls.quantisation_type(f"per_1x{weight.group}" if weight.group else "per_Token")
+    return moe_calls.quantisation_type(f"per_1x{weight.group}" if weight.group else "per_Token")
 
 
 def _for_experts(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
@@ -122,7 +124,7 @@ def _for_experts(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
     if weight.element is Element.FP4:
         if weight.shape[-1] % 256:
             raise Unsupported("its MXFP4 experts' sizes are multiples of 256")
-        shuffled = calls.SHUFFLE_SCALES.find()(scale=scales.flatten(0, 1))
+        shuffled = moe_calls.SHUFFLE_SCALES.find()(scale=scales.flatten(0, 1))
         return codes.view(torch.float4_e2m1fn_x2), shuffled.view(torch.float8_e8m0fnu)
     if weight.group:
         blocks = scales.unflatten(1, (-1, BLOCK))

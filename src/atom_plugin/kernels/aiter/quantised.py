@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from atom_plugin.kernels.aiter import calls
+from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Projection, Unsupported
 from atom_plugin.kernels.triton.matrix import round_rows
@@ -52,9 +52,14 @@ class QuantisedGemm:
         self._static = None if static is None else static.to(gpu.device)
         self._bias = None if projection.bias is None else projection.bias.to(gpu.device)
         if self._is_fp4:
-            self._gemm, self._to_fp4 = calls.MXFP4_GEMM.find(), calls.MXFP4_ROUNDING.find()
+            self._gemm, self._to_fp4 = (
+                dense_calls.MXFP4_GEMM.find(),
+                dense_calls.MXFP4_ROUNDING.find(),
+            )
         else:
-            self._gemm = (calls.BLOCK_GEMM if weight.group else calls.CHANNEL_GEMM).find()
+            self._gemm = (
+                dense_calls.BLOCK_GEMM if weight.group else dense_calls.CHANNEL_GEMM
+            ).find()
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._is_fp4:

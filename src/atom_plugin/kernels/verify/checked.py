@@ -21,10 +21,12 @@ from atom_plugin.kernels.interface import (
     Unsupported,
 )
 from atom_plugin.kernels.reference.backend import ReferenceBackend
-from atom_plugin.kernels.verify import self_check
+from atom_plugin.kernels.verify import attention_check, experts_check, self_check
+from atom_plugin.kernels.verify.measure import moved
 from atom_plugin.log import logger
 from atom_plugin.quantised import Quantised, Weight
 
+_CHECKED_IN = {"attention": attention_check, "indexer": attention_check, "experts": experts_check}
 _BUG_REPORT = "`atom-plugin check-kernels` prints what a bug report needs"
 
 
@@ -80,7 +82,7 @@ class CheckedBackend(Backend):
 
     def _choose(self, kind: str, *arguments: Any) -> Any:
         problem = f"{kind}({', '.join(map(_describe, arguments))})"
-        on_device = [self_check.moved(argument, self.device) for argument in arguments]
+        on_device = [moved(argument, self.device) for argument in arguments]
         if problem in self.choices:
             return getattr(self.choices[problem].backend, kind)(*on_device)
         # These of the reference's read back from the device, which no graph can hold.
@@ -109,7 +111,7 @@ class CheckedBackend(Backend):
     def _fault(self, kind: str, op: Any, arguments: Sequence[Any]) -> str | None:
         try:
             with torch.device("cpu"):  # the hosts load a model with the GPU as the default
-                excess = getattr(self_check, kind)(op, self._gpu, *arguments)
+                excess = getattr(_CHECKED_IN.get(kind, self_check), kind)(op, self._gpu, *arguments)
         except (MemoryError, torch.OutOfMemoryError):
             raise  # no fault of the kernel's
         except Exception as error:  # a kernel is compiled, and so can fail, on its first call
