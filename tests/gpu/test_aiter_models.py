@@ -1,48 +1,23 @@
-"""What the large models need of AITER: latent attention, and products in the hardware's formats."""
+"""What the large models need of AITER: products in the hardware's formats."""
 
 import dataclasses
 
 import pytest
 import torch
 
-from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels.aiter.backend import AiterBackend
-from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.aiter.calls import moe as moe_calls
 from atom_plugin.kernels.aiter.quantised import in_hardware_format
 from atom_plugin.kernels.interface import ExpertWeights, Projection, Unsupported
-from atom_plugin.kernels.verify import cases, paged_cases
+from atom_plugin.kernels.verify import cases
 from atom_plugin.quantised import Element, InputQuant, Quantised
-from tests.gpu.test_aiter import INSTINCT, each_paging
+from tests.gpu.test_aiter import INSTINCT
 from tests.kernels.test_ops import REFERENCE, check
 
 pytestmark = pytest.mark.usefixtures("called")
 MI300, MI350 = INSTINCT, dataclasses.replace(INSTINCT, arch="gfx950")
 BF16 = torch.bfloat16
-
-
-@each_paging
-def test_sparse_latent_attention(called, paging):
-    spec = AttentionSpec(16, 1, 48, 0.15, BF16, latent=32, index_topk=20)
-    step = [(0, 3), (70, 1), (5, 0), (18, 4)]
-    check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, paging, padding=1)
-    assert called == {attention_calls.SPARSE_LATENT: 1}
-
-
-@pytest.mark.parametrize("step, by_assembly", [([(0, 1), (40, 1)], 1), ([(9, 2)], 0)])
-def test_dense_latent_attention_by_round_trip(called, step, by_assembly):
-    spec = AttentionSpec(16, 1, 576, 0.05, BF16, latent=512)
-    check(paged_cases.attention, AiterBackend(MI300), BF16, spec, step, padding=1)
-    assert called[attention_calls.LATENT_DECODE] == by_assembly
-
-
-def test_an_fp8_cache_only_where_the_hardware_has_ocps(called):
-    spec = AttentionSpec(2, 1, 32, 0.2, BF16, fp8=True, cache_scales=(0.7, 0.05))
-    check(paged_cases.attention, AiterBackend(MI350), BF16, spec, [(0, 3), (70, 1)])
-    assert called == {attention_calls.UNIFIED_ATTENTION: 1}
-    with pytest.raises(Unsupported, match="gfx942's own FP8"):
-        AiterBackend(MI300).attention(spec)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls, layout
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
-from atom_plugin.kernels.gpu import Gpu
+from atom_plugin.kernels.gpu import Gpu, KernelNames
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.plan import DevicePlan
 from atom_plugin.log import logger
@@ -34,6 +34,12 @@ class AiterAttention:
 
     def new_plan(self, limits: Limits) -> interface.Plan:
         return DevicePlan(limits, self._gpu.device)
+
+    def kernels(self, cache: KVCache) -> KernelNames:
+        if self._assembly and layout.for_assembly(cache):
+            return KernelNames("triton", "aiter pa_fwd_asm")
+        name = "aiter unified_attention" if tiled(cache) else "triton"
+        return KernelNames(name, name)
 
     def rotate_and_cache(
         self,

@@ -8,7 +8,7 @@ from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.attention import tiled
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
-from atom_plugin.kernels.gpu import Gpu
+from atom_plugin.kernels.gpu import Gpu, KernelNames
 from atom_plugin.kernels.triton.latent import TritonLatentAttention
 from atom_plugin.kernels.triton.latent_kernels import list_slots
 from atom_plugin.kernels.triton.plan import DevicePlan
@@ -34,6 +34,13 @@ class AiterLatentAttention(TritonLatentAttention):
         self._attend = (
             attention_calls.SPARSE_LATENT if spec.index_topk else attention_calls.LATENT_DECODE
         ).find()
+
+    def kernels(self, cache: KVCache) -> KernelNames:
+        if self._spec.index_topk:
+            name = "aiter unified_attention_sparse_mla" if tiled(cache) else "triton"
+            return KernelNames(name, name)
+        decode = "aiter mla_decode_fwd" if cache.keys.is_contiguous() else "triton"
+        return KernelNames("triton", decode)
 
     def run(
         self,

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels import interface
-from atom_plugin.kernels.gpu import Gpu
+from atom_plugin.kernels.gpu import Gpu, KernelNames
 from atom_plugin.kernels.triton import attention_kernels as kernels
 from atom_plugin.kernels.triton.plan import DevicePlan
 from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
@@ -29,6 +29,9 @@ class CacheWriter:
 
     def new_plan(self, limits: Limits) -> interface.Plan:
         return DevicePlan(limits, self._gpu.device)
+
+    def kernels(self, cache: KVCache) -> KernelNames:
+        return KernelNames("triton", "triton")
 
     def rotate_and_cache(
         self,

@@ -1,0 +1,130 @@
+"""Paged attention on AITER: its Triton kernels interpreted, its assembly stood in for."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from atom_plugin.contract import AttentionSpec, KVCache, Limits
+from atom_plugin.kernels.aiter import layout
+from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.aiter.calls import attention as attention_calls
+from atom_plugin.kernels.gpu import INTERPRETER
+from atom_plugin.kernels.interface import Unsupported
+from atom_plugin.kernels.triton.attention import TritonAttention
+from atom_plugin.kernels.verify import attention_check, cases, paged_cases
+from tests.gpu import aiter_bypass
+from tests.kernels.test_ops import REFERENCE, Ops, check, each_dtype
+
+pytestmark = pytest.mark.usefixtures("called")
+MI300, MI350 = (dataclasses.replace(INTERPRETER, arch=arch) for arch in ("gfx942", "gfx950"))
+BF16 = torch.bfloat16
+CPU = torch.device("cpu")
+SGLANG_PAGES = paged_cases.Paging(16, interleaved=False, index_dtype=torch.int64)
+each_16_bit = pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
+each_paging = pytest.mark.parametrize(
+    "paging", [paged_cases.VLLM_PAGING, SGLANG_PAGES], ids=["v", "s"]
+)
+
+
+@pytest.fixture
+def backend():
+    return AiterBackend(INTERPRETER)
+
+
+@pytest.mark.slow  # AITER's rotary kernel is a program for each head of each token
+class TestSharedAttention:
+    test_attention = Ops.test_attention
+    test_attention_variants = Ops.test_attention_variants
+    test_sliding_window = Ops.test_sliding_window
+    test_attention_sinks = Ops.test_attention_sinks
+
+
+class TestTritonKernels:
+    @each_dtype
+    @pytest.mark.parametrize("sliding_window", [None, 20])
+    def test_attention(self, backend, dtype, sliding_window):
+        spec = AttentionSpec(2, 1, 32, 0.2, dtype, sliding_window)
+        check(paged_cases.attention, backend, dtype, spec, [(0, 3), (70, 1), (5, 0), (31, 2)])
+
+    @each_paging
+    def test_they_are_the_ones_that_run(self, backend, called, paging):
+        spec = AttentionSpec(4, 2, 32, 0.2, torch.bfloat16)
+        check(
+            paged_cases.attention, backend, spec.dtype, spec, [(20, 3), (9, 1)], paging, padding=1
+        )
+        assert set(called) == {
+            attention_calls.ROTATE_AND_CACHE,
+            attention_calls.UNIFIED_ATTENTION,
+        }
+
+    def test_a_context_long_enough_to_be_split(self, backend):
+        spec = AttentionSpec(2, 1, 32, 0.2, torch.float32)
+        check(paged_cases.attention, backend, spec.dtype, spec, [(530, 1)], padding=1)
+
+
+@each_16_bit
+@each_paging
+@pytest.mark.parametrize(
+    "sequences, by_assembly",
+    [([(0, 19), (70, 1), (30, 5)], 0), ([(140, 1)], 0), ([(0, 1), (15, 1), (40, 1)], 1)],
+    ids=["mixed", "one decode", "many decodes"],
+)
+def test_the_shuffled_cache_by_round_trip(dtype, paging, sequences, by_assembly):
+    spec = AttentionSpec(4, 2, 128, 128**-0.5, dtype)
+    before = aiter_bypass.native_calls["pa_fwd_asm"]
+    found, wanted = (
+        attention_check.attend(backend.attention(spec), CPU, spec, sequences, paging)
+        for backend in (AiterBackend(MI300), REFERENCE)
+    )
+    assert cases.error(found, wanted) <= cases.TOLERANCE[dtype]
+    assert aiter_bypass.native_calls["pa_fwd_asm"] - before == by_assembly
+
+
+def test_aiters_own_writer_shuffles_keys_as_we_do():
+    spec = AttentionSpec(1, 1, 128, 0.1, torch.bfloat16)
+    batch, blocks = paged_cases.paged_batch([(10, 9)], SGLANG_PAGES, CPU)
+    q, k, v = torch.randn(3, 9, 128).bfloat16()
+    ours, theirs = (KVCache(*q.new_zeros(2, blocks, 1, 16, 128)) for _ in range(2))
+    op = TritonAttention(spec, MI300, layout.PACK)
+    plan = op.new_plan(Limits(9, 1, 32))
+    plan.update(batch)
+    op.rotate_and_cache(q, k, v, None, ours, plan)
+    attention_calls.ROTATE_AND_CACHE.find()(
+        **{"q": q[:, None], "k": k[:, None], "v": v[:, None], "k_scale": None, "v_scale": None},
+        **{"pos": batch.positions, "cos": torch.ones(32, 64), "sin": torch.zeros(32, 64)},
+        key_cache=layout.shuffled_views(theirs)[0],
+        value_cache=theirs.values.mT,
+        slot_mapping=batch.slots,
+        is_neox=True,
+        flash_layout=False,
+    )
+    assert ours.keys.any() and torch.equal(ours.keys, theirs.keys)
+
+
+@pytest.mark.parametrize("token_major", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_shuffling_keeps_each_block_in_its_own_memory(token_major, interleaved):
+    def blocks(width):
+        shape = (3, 16, 2, width) if token_major else (3, 2, 16, width)
+        return torch.zeros(shape).half().transpose(1, 1 + token_major)
+
+    cache = KVCache(*(blocks(256).chunk(2, -1) if interleaved else (blocks(128), blocks(128))))
+    for view in layout.shuffled_views(layout.for_assembly(cache)):
+        view[1] += 1
+    for plain in (cache.keys, cache.values):
+        assert (plain[1] == 1).all() and not plain[::2].any()
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 32, 128), (2**20, 2, 16, 128)], ids=["block", "size"])
+def test_a_cache_that_the_assembly_cannot_address_stays_plain(shape):
+    keys = torch.empty(shape, dtype=torch.float16, device="meta")
+    assert layout.for_assembly(KVCache(keys, keys)) is None
+
+
+def test_an_fp8_cache_only_where_the_hardware_has_ocps(called):
+    spec = AttentionSpec(2, 1, 32, 0.2, BF16, fp8=True, cache_scales=(0.7, 0.05))
+    check(paged_cases.attention, AiterBackend(MI350), BF16, spec, [(0, 3), (70, 1)])
+    assert called == {attention_calls.UNIFIED_ATTENTION: 1}
+    with pytest.raises(Unsupported, match="gfx942's own FP8"):
+        AiterBackend(MI300).attention(spec)
