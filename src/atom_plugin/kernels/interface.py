@@ -104,6 +104,7 @@ class ExpertWeights:
     up: Projection
     down: Projection
     gating: Gating = SILU
+    slots: int = 1  # how many each token gets, shared ones included. Kernels are chosen by it.
 
 
 class Norm(Protocol):

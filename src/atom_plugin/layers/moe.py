@@ -1,5 +1,7 @@
 """The mixture-of-experts block. Each rank holds a slice of every expert."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class MixtureOfExperts:
         self._shared, self._add, self._all_reduce = shared, build.backend.add, build.all_reduce
         self._shared_out = build.buffer("shared expert", hidden if shared else 0)
         self._route = build.backend.router(router, routing)
-        self._experts = build.backend.experts(experts)
+        self._experts = build.backend.experts(replace(experts, slots=routing.slots))
         self._choice = ExpertChoice(
             build.buffer("expert scores", count, torch.float32),
             build.buffer("expert ids", routing.slots, torch.int32),

@@ -208,9 +208,8 @@ def experts(
     gate, up = _calibrated_alike(
         [make.projection(inner, hidden, bias, count, coding=coding) for _ in range(2)]
     )
-    op = backend.experts(
-        ExpertWeights(gate, up, make.projection(hidden, inner, bias, count, coding=coding), gating)
-    )
+    down = make.projection(hidden, inner, bias, count, coding=coding)
+    op = backend.experts(ExpertWeights(gate, up, down, gating, slots))
     scores = torch.randn(tokens, count, generator=make.generator, dtype=torch.float32)
     best, ids = (scores - torch.linspace(0, 4, count)).topk(slots)
     choice = ExpertChoice(
