@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tests.gpu import interpreter
+from tests.gpu.graphs import recorder
 from tests.gpu.stand_ins import attention, dense, moe
 
 native_calls = collections.Counter()
@@ -80,7 +81,7 @@ def _behind(signature, name, body):
     def function(**keywords):
         signature.bind(**keywords)
         native_calls[name] += 1
-        return body(**keywords)
+        return recorder.launch(name, body, **keywords)
 
     function.__signature__ = signature
     return function

@@ -1,0 +1,1 @@
+"""Graph capture without a GPU: a recorder, and a model captured as the hosts capture one."""
