@@ -69,7 +69,7 @@ def test_fallback_and_an_architecture_that_nobody_has(doctor, tmp_path):
     "architecture, model_type, fields, cause",
     [
         ("LlamaForCausalLM", "llama", {"quantization_config": {"quant_method": "awq"}}, "quantis"),
-        ("LlamaForCausalLM", "llama", {}, "only safetensors are read"),
+        ("LlamaForCausalLM", "llama", {}, "has no safetensors files"),
         ("VaultGemmaForCausalLM", "vaultgemma", {}, "soft-capping"),
         ("BertModel", "bert", {}, "pooling"),
         ("MambaForCausalLM", "mamba", {}, "recurrent state"),

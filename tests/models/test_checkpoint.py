@@ -1,6 +1,7 @@
 """A checkpoint that is not whole, or not what we implement, is refused by name."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -72,14 +73,44 @@ def test_a_missing_shard_or_index(small_llama):
     shard.unlink()
     refused(folder, f"lacks {shard.name}")
     (folder / "model.safetensors.index.json").write_text("{")
-    refused(folder, "not a safetensors index")
+    refused(folder, "not an index of shards")
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
     refused(folder, "names no files")
     (folder / "model.safetensors.index.json").unlink()
     refused(folder, "lacks the tensor")
     for shard in folder.glob("*.safetensors"):
         shard.unlink()
-    refused(folder, "only safetensors are read")
+    refused(folder, "has no safetensors files")
+
+
+def pickled(folder):
+    """Saves it again as transformers did before safetensors."""
+    for path in folder.glob("model*.safetensors"):
+        torch.save(load_file(path), folder / f"pytorch_{path.stem}.bin")
+        path.unlink()
+    for index in folder.glob("model*.index.json"):
+        listed = re.sub(r'"(model-[^"]*)\.safetensors"', r'"pytorch_\1.bin"', index.read_text())
+        (folder / "pytorch_model.bin.index.json").write_text(listed)
+        index.unlink()
+
+
+@pytest.mark.parametrize("shard_size", ["50kB", "1GB"])
+def test_pickled_weights_give_the_same_bits(small_llama, shard_size):
+    folder = small_llama(shard_size=shard_size)
+    wanted = Runner(folder, CpuBackend(), torch.float32).logits([1, 2, 3])
+    pickled(folder)
+    assert torch.equal(Runner(folder, CpuBackend(), torch.float32).logits([1, 2, 3]), wanted)
+
+
+def test_a_pickle_that_is_not_plain_tensors(small_llama):
+    pickled(folder := small_llama())
+    file = folder / "pytorch_model.bin"
+    file.write_bytes(file.read_bytes()[:1000])
+    refused(folder, "pytorch_model.bin is damaged")
+    torch.save({"step": folder}, file)
+    refused(folder, "holds code, which we never run")
+    torch.save({"state_dict": {UP: torch.zeros(1)}}, file)
+    refused(folder, "holds more than named tensors")
 
 
 def test_shards_need_no_index(small_llama):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin.errors import CheckpointError
-from atom_plugin.weights.index import Stored, open_file
+from atom_plugin.weights.index import Stored
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 _SIZED_ALIKE = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
@@ -62,9 +62,7 @@ class Checkpoint:
             )
         if self.device.type == "meta" or stored.path is None:
             return torch.empty(shape, dtype=_SIZED_ALIKE[stored.itemsize], device="meta")
-        # Opened for each tensor, so that the mapping goes once the back end has packed it.
-        with open_file(stored.path) as file:
-            return file.get_tensor(name)
+        return stored.read(name)
 
     def load(self, view: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dense = torch.contiguous_format

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's safetensors files, in a folder or on the hub."""
+"""Finds a checkpoint's weight files, in a folder or on the hub."""
 
 import fnmatch
 import json
@@ -9,8 +9,8 @@ import huggingface_hub
 
 from atom_plugin.errors import AtomError, CheckpointError
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_SAFETENSORS = "model.safetensors"
+_PICKLE = "pytorch_model.bin"
 # Often stored beside a model's shards: Mistral's own copy, a LoRA adapter, and other exports.
 _NOT_SHARDS = ("consolidated*", "adapter_*", ".*", "*/*")
 
@@ -19,7 +19,7 @@ class NoSafetensors(AtomError):
     fix = "convert the checkpoint with transformers' save_pretrained, or choose one that has them"
 
     def __init__(self, model: str) -> None:
-        super().__init__(f"{model} has no safetensors files, and only safetensors are read")
+        super().__init__(f"{model} has no safetensors files, and no {_PICKLE} that we can list")
 
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> list[Path]:
@@ -38,17 +38,21 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
             )
         )
 
-    folder = fetch(_SINGLE, _INDEX)
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    if (folder / _INDEX).is_file():
-        shards = _listed_shards(folder / _INDEX)
-        folder = fetch(*shards)
-    else:
+    def whole_or_listed(whole: str) -> list[str]:
+        index = f"{whole}.index.json"
+        folder = fetch(whole, index)
+        if (folder / whole).is_file():
+            return [whole]
+        return _listed_shards(folder / index) if (folder / index).is_file() else []
+
+    def unlisted() -> list[str]:
         folder = fetch("*.safetensors", ignore=_NOT_SHARDS)
-        shards = unlisted_shards(path.name for path in folder.iterdir())
+        return unlisted_shards(path.name for path in folder.iterdir())
+
+    shards = whole_or_listed(_SAFETENSORS) or unlisted() or whole_or_listed(_PICKLE)
     if not shards:
         raise NoSafetensors(model)
+    folder = fetch(*shards)
     if missing := [name for name in shards if not (folder / name).is_file()]:
         raise CheckpointError(f"checkpoint {model} is incomplete: it lacks {', '.join(missing)}")
     return [folder / name for name in shards]
@@ -61,11 +65,11 @@ def unlisted_shards(names: Iterable[str]) -> list[str]:
 
 
 def _listed_shards(index: Path) -> list[str]:
-    fix = "download it again, or delete it: shards are found without an index"
+    fix = "download it again. Shards in safetensors are also found without an index"
     try:
         shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{index} is not a safetensors index: {error!r}", fix) from error
+        raise CheckpointError(f"{index} is not an index of shards: {error!r}", fix) from error
     if not shards or not all(isinstance(name, str) for name in shards):
         raise CheckpointError(f"the weight_map in {index} names no files", fix)
     return shards

@@ -1,12 +1,13 @@
-"""What a checkpoint holds, read from its safetensors headers alone."""
+"""What a checkpoint holds, read from its files' headers alone."""
 
 import math
+import pickle
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 from huggingface_hub.errors import NotASafetensorsRepoError
@@ -15,7 +16,16 @@ from safetensors import SafetensorError, safe_open
 from atom_plugin.errors import AtomError, CheckpointError
 from atom_plugin.weights.files import NoSafetensors, locate, unlisted_shards
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _SERVED_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_FROM_TORCH = {name: spelt for spelt, name in _SERVED_FLOATS.items()} | {
+    "float64": "F64",
+    "float8_e4m3fn": "F8_E4M3",
+    "int8": "I8",
+    "uint8": "U8",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,15 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     path: Path | None = None  # None while it is only on the hub
+    mapped: "Tensor | None" = field(default=None, compare=False)  # a pickle is parsed only once
+
+    def read(self, name: str) -> "Tensor":
+        if self.mapped is not None:
+            return self.mapped
+        assert self.path
+        # Opened for each tensor, so that the mapping goes once the back end has packed it.
+        with _open_safetensors(self.path) as file:
+            return file.get_tensor(name)
 
     @property
     def elements(self) -> int:
@@ -37,15 +56,13 @@ class Stored:
 def index_files(files: Iterable[Path]) -> dict[str, Stored]:
     index: dict[str, Stored] = {}
     for path in files:
-        with open_file(path) as file:
-            for name in file.offset_keys():
-                if name in index:
-                    raise CheckpointError(
-                        f"tensor {name} is in both {index[name].path} and {path}",
-                        "remove the files that an earlier export left",
-                    )
-                header = file.get_slice(name)
-                index[name] = Stored(tuple(header.get_shape()), header.get_dtype(), path)
+        for name, stored in (_pickled if path.suffix == ".bin" else _in_safetensors)(path):
+            if name in index:
+                raise CheckpointError(
+                    f"tensor {name} is in both {index[name].path} and {path}",
+                    "remove the files that an earlier export left",
+                )
+            index[name] = stored
     return index
 
 
@@ -86,7 +103,31 @@ def _index_hub(model: str, revision: str | None) -> dict[str, Stored]:
     return {name: Stored(tuple(header.shape), header.dtype) for name, header in tensors}
 
 
-def open_file(path: Path) -> Any:
+def _in_safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
+    with _open_safetensors(path) as file:
+        for name in file.offset_keys():
+            header = file.get_slice(name)
+            yield name, Stored(tuple(header.get_shape()), header.get_dtype(), path)
+
+
+def _pickled(path: Path) -> Iterator[tuple[str, Stored]]:
+    import torch
+
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError) as error:
+        raise CheckpointError(
+            f"{path} is damaged, predates torch 1.6, or holds code, which we never run",
+            f"download it again, or {NoSafetensors.fix}",
+        ) from error
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise CheckpointError(f"{path} holds more than named tensors", NoSafetensors.fix)
+    for name, tensor in tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        yield name, Stored(tuple(tensor.shape), _FROM_TORCH.get(dtype, dtype), path, tensor)
+
+
+def _open_safetensors(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
