@@ -2,6 +2,9 @@
 
 import contextlib
 
+import pytest
+
+from atom_plugin.errors import AtomError
 from tests.conftest import HOST
 from tests.hosts.forks import config_only, logged, starter
 from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
@@ -22,6 +25,15 @@ def test_a_model_with_features_that_we_refuse(on_rocm, tmp_path):
     parts, (line,) = on_rocm(_who_serves_and_log, gemma, "--kv-cache-dtype fp8 --cpu-offload-gb 1")
     assert parts == HANDED_OVER
     assert "we have no VaultGemmaForCausalLM" in line and "Only the scheduler is ours" in line
+
+
+def test_a_family_that_was_once_handed_over_is_never_refused_a_flag(on_rocm, tmp_path, llama):
+    phi = config_only(tmp_path, "Phi3ForCausalLM", "phi3", dtype="bfloat16")
+    assert on_rocm(_who_serves_and_log, phi)[0] == OURS
+    parts, (line,) = on_rocm(_who_serves_and_log, phi, "--cpu-offload-gb 1")
+    assert parts == HANDED_OVER and "drop --cpu-offload-gb" in line
+    with pytest.raises(AtomError, match="drop --cpu-offload-gb"):
+        on_rocm(_who_serves_and_log, llama, "--cpu-offload-gb 1")
 
 
 def test_a_multimodal_model_is_ours_only_without_its_images(on_rocm, tmp_path):

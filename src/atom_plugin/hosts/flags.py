@@ -42,14 +42,17 @@ class FlagTable:
     def knows(self, name: str) -> bool:
         return _matches(name, self.hosts_own) or self.why_no_effect(name, ours=True) is not None
 
-    def review(self, given: Iterable[str], ours: bool) -> list[str]:
-        """Refuses a flag that is new to us, and logs and returns those that have no effect."""
-        given = list(given)
+    def refuse_unknown(self, given: Iterable[str]) -> None:
         if unknown := [spelt(name) for name in given if not self.knows(name)]:
             raise AtomError(
                 f"we do not know what {' and '.join(unknown)} would do to a model of ours",
                 "drop it, or set ATOM_PLUGIN=scheduler to use the host's own model",
             )
+
+    def review(self, given: Iterable[str], ours: bool) -> list[str]:
+        """Refuses a flag that is new to us, and logs and returns those that have no effect."""
+        given = list(given)
+        self.refuse_unknown(given)
         idle = {name: why for name in given if (why := self.why_no_effect(name, ours))}
         for name, why in idle.items():
             log_no_effect(spelt(name), why)

@@ -12,7 +12,7 @@ from atom_plugin.hosts import quantisation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.log import logger
 from atom_plugin.models.config_file import text_part
-from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.models.registry import ARCHITECTURES, ONCE_HANDED_OVER
 from atom_plugin.weights.formats import INT8_AT_LOAD
 
 
@@ -51,9 +51,18 @@ def served_part(hf_config: Any, text_only: bool) -> Any:
     return text or hf_config
 
 
-def if_needed(hf_config: Any, asked: str | None, unschedulable: str) -> bool:
-    """Hands the model over if it must be. `unschedulable` names what our scheduler refuses."""
-    reason = _reason_for_config(hf_config, asked)
+def instead_of_refusing(hf_config: Any) -> bool:
+    """Whether the host gets this model if we refuse the command line. Give it the whole config."""
+    return on_gpu() and _architecture(hf_config) in ONCE_HANDED_OVER
+
+
+def if_needed(hf_config: Any, asked: str | None, unschedulable: str, refused: str | None) -> bool:
+    """Hands the model over if it must be.
+
+    `unschedulable` names what our scheduler refuses, and `refused` is the cause of a refusal that
+    it is handed over instead of.
+    """
+    reason = _reason_for_config(hf_config, asked) or refused
     if reason is None:
         return False
     activation.step_back("off" if unschedulable else "scheduler")

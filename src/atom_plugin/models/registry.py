@@ -22,6 +22,20 @@ ARCHITECTURES = {
     "GlmMoeDsaForCausalLM": "glm_moe_dsa:GlmMoeDsa",
 }
 
+# A release handed these to the host on a GPU, where every flag of the host's works. So that no such
+# command line stops working, they are still handed over where we would refuse it.
+ONCE_HANDED_OVER = (
+    "Ministral3ForCausalLM",
+    "GraniteForCausalLM",
+    "Gemma2ForCausalLM",
+    "Gemma3ForCausalLM",
+    "Phi3ForCausalLM",
+    "MiniMaxM2ForCausalLM",
+    "Gemma3ForConditionalGeneration",
+    "Mistral3ForConditionalGeneration",
+    "KimiK25ForConditionalGeneration",
+)
+
 # Multimodal architectures whose text model is one of those, unchanged: by its model_type.
 TEXT_PARTS = {
     "Gemma3ForConditionalGeneration": {"gemma3_text": "Gemma3ForCausalLM"},

@@ -29,10 +29,16 @@ EXECUTOR = Seam(
     ("vllm_config",),
 )
 
+ENGINE_CONFIG = Seam(
+    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+    "before any weights are loaded, a rival scheduler is refused, or the model is handed over",
+)
+
 _DEFAULT = "we set it to suit our model"
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 FRONT_END = (
     ARGUMENTS,
+    ENGINE_CONFIG,
     EARLY_CONFIG,
     MODEL_ARGUMENTS,
     READ_CONFIG,
@@ -99,10 +105,6 @@ WORKER = (
 SCHEDULER_CHOICE = Seam(
     "vllm.config.scheduler:SchedulerConfig.get_scheduler_cls",
     "scheduler-only mode has no platform of ours to name the scheduler",
-)
-ENGINE_CONFIG = Seam(
-    "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-    "a rival scheduler is refused before any weights are loaded",
 )
 WATCHDOG = Seam(
     "vllm.entrypoints.launchers.launcher:watchdog_loop",

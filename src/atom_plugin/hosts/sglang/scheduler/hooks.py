@@ -33,8 +33,6 @@ SEAMS: tuple[Seam, ...] = (
     ),
     Seam(f"{_STOCK}.on_idle", "an idle engine reports that it is alive from there"),
     Seam(f"{_STOCK}.get_init_info", "the scheduler in use is verified there"),
-)
-SEAMS += (
     *fields(
         _REQUEST,
         "to_finish discard_output_reason finished_len skip_radix_cache_insert",

@@ -89,17 +89,22 @@ TABLE = FlagTable(
 )
 
 
-def review(server_args: Any, ours: bool) -> None:
-    """Puts each flag that has no effect back to its default."""
-    defaults = {each.name: _default(each) for each in msgspec.structs.fields(server_args)}
+def given(server_args: Any) -> list[str]:
+    """The flags that do not have their default, which may differ on the command line."""
 
-    def given(name: str) -> bool:
+    def is_given(name: str, default: Any) -> bool:
         value = getattr(server_args, name)
-        if value in (defaults[name], NAME):
+        if value in (default, NAME):
             return False
         return TABLE.knows(name) or value != _parser().get_default(name)
 
-    resets = {name: defaults[name] for name in TABLE.review(filter(given, defaults), ours)}
+    return [name for name, default in _defaults().items() if is_given(name, default)]
+
+
+def review(server_args: Any, ours: bool) -> None:
+    """Puts each flag that has no effect back to its default."""
+    defaults = _defaults()
+    resets = {name: defaults[name] for name in TABLE.review(given(server_args), ours)}
     if server_args.load_format in flags.SAFETENSORS_LOADERS:
         flags.log_no_effect(f"--load-format {server_args.load_format}", NoEffect.LOADER)
         resets["load_format"] = "auto"
@@ -113,8 +118,13 @@ def refuse_online_quantisation(server_args: Any) -> None:
     flags.refuse_online_quantisation(extra, "--model-loader-extra-config")
 
 
-def _default(field: Any) -> Any:
-    return field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+def _defaults() -> dict[str, Any]:
+    return {
+        each.name: (
+            each.default if each.default_factory is msgspec.NODEFAULT else each.default_factory()
+        )
+        for each in msgspec.structs.fields(ServerArgs)
+    }
 
 
 @functools.cache

@@ -70,8 +70,18 @@ def _hands_over(server_args: Any) -> bool:
         model_config_parser=resolved.model_config_parser,
     )
     asked = model_config.asked_quantisation(resolved.quantization)
+    refused = _refusal_of(server_args) if hand_over.instead_of_refusing(config) else None
     config = hand_over.served_part(config, resolved.language_model_only)
-    return hand_over.if_needed(config, asked, refusals.unschedulable(resolved))
+    return hand_over.if_needed(config, asked, refusals.unschedulable(resolved), refused)
+
+
+def _refusal_of(server_args: Any) -> str | None:
+    try:
+        refusals.check_flags(server_args)
+        flags.TABLE.refuse_unknown(flags.given(server_args))
+    except AtomError as refusal:
+        return refusal.cause
+    return None
 
 
 def _set_cpu_defaults(server_args: Any) -> None:

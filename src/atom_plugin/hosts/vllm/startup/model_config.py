@@ -8,6 +8,7 @@ from typing import Any
 from vllm import ModelRegistry
 
 from atom_plugin import activation
+from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over, hf_config, report, stopping
 from atom_plugin.hosts.vllm import seams
 from atom_plugin.hosts.vllm.startup import flags, refusals
@@ -29,9 +30,12 @@ class ModelClaim:
         models = ModelRegistry.models
         self._stock = {name: models[name] for name in ARCHITECTURES if name in models}
         self._undecided: Any = None  # the EngineArgs, until their model's config has been read
+        self._may_hand_over = False  # instead of refusing the flags
+        self._refused: str | None = None  # and the cause, while they are resolved again
 
     def install(self) -> None:
         self._register_ours()
+        seams.ENGINE_CONFIG.wrap(self._create_engine_config)
         seams.MODEL_ARGUMENTS.wrap(self._create_model_config)
         seams.READ_CONFIG.wrap(self._on_config_read)
         seams.EARLY_CONFIG.wrap(_refuse_first)
@@ -39,6 +43,25 @@ class ModelClaim:
     def _register_ours(self) -> None:
         for architecture in ARCHITECTURES:
             ModelRegistry.register_model(architecture, self._model_class)
+
+    def _create_engine_config(
+        self, create: Callable[..., Any], args: Any, *more: Any, **named: Any
+    ) -> Any:
+        """Most refusals need the resolved config, so to hand over instead, it is resolved twice."""
+        if not on_gpu():
+            return create(args, *more, **named)
+        given, self._may_hand_over = copy.deepcopy(vars(args)), False
+        try:
+            return create(args, *more, **named)
+        except AtomError as refusal:
+            if not self._may_hand_over or activation.has_stepped_back():
+                raise
+            self._refused = refusal.cause
+        vars(args).update(given)
+        try:
+            return create(args, *more, **named)
+        finally:
+            self._refused = None
 
     def _create_model_config(self, create: Callable[[Any], Any], args: Any) -> Any:
         stopping.forget_refusal()
@@ -67,7 +90,8 @@ class ModelClaim:
         if engine_args is not None:
             unschedulable = refusals.unschedulable(engine_args, model)
             config = hand_over.served_part(model.hf_config, engine_args.language_model_only)
-            if hand_over.if_needed(config, model.quantization, unschedulable):
+            self._may_hand_over = hand_over.instead_of_refusing(model.hf_config)
+            if hand_over.if_needed(config, model.quantization, unschedulable, self._refused):
                 ModelRegistry.models.update(self._stock)
             else:
                 if config is not model.hf_config:
