@@ -11,6 +11,7 @@ from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.aiter.calls import moe as moe_calls
+from atom_plugin.kernels.aiter.calls import shuffle as shuffle_calls
 from atom_plugin.kernels.gpu import INTERPRETER
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.verify import cases
@@ -54,7 +55,7 @@ def test_routing_and_shuffled_experts_by_round_trip(called, dtype):
         check(cases.router, backend, torch.float32, dtype, 5, 64, *ROUTINGS[routing])
     check(cases.experts, backend, dtype, dtype, 5, 256, 128, 3, 2)
     routed = {moe_calls.SOFTMAX_ROUTING: 1, moe_calls.SIGMOID_ROUTING: 2}
-    assert called == {**routed, moe_calls.SHUFFLE: 2, moe_calls.FUSED_EXPERTS: 1}
+    assert called == {**routed, shuffle_calls.WEIGHT: 2, moe_calls.FUSED_EXPERTS: 1}
     with pytest.raises(Unsupported, match="no clamp"):
         cases.experts(backend, dtype, 5, 256, 128, 3, 2, CLAMPED)
 

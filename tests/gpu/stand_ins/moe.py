@@ -5,12 +5,7 @@ from atom_plugin.kernels.interface import ExpertChoice, ExpertWeights, Projectio
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.quantised import Element, InputQuant, Quantised
 from tests.gpu.stand_ins import require_dense_16_bit
-
-
-def _shuffle_scales(scale):
-    """It only has to be undone by `_coded`, which shows that each scale went through it once."""
-    assert scale.ndim == 2 and scale.dtype == torch.uint8
-    return scale.flip(0)
+from tests.gpu.stand_ins.shuffle import unshuffled_scales
 
 
 def _coded(codes, scales, quant_type):
@@ -18,7 +13,7 @@ def _coded(codes, scales, quant_type):
     element = Element.FP4 if codes.dtype == torch.float4_e2m1fn_x2 else Element.FP8
     if element is Element.FP4:
         assert scales.dtype == torch.float8_e8m0fnu
-        scales = scales.view(torch.uint8).flip(0).unflatten(0, codes.shape[:2])
+        scales = unshuffled_scales(scales).unflatten(0, codes.shape[:2])
     else:
         scales = scales.repeat_interleave(group or 1, dim=1)
     if codes.dtype == torch.float8_e4m3fnuz:
@@ -70,5 +65,4 @@ STAND_INS = {
     moe_calls.SOFTMAX_ROUTING: _softmax_routing,
     moe_calls.SIGMOID_ROUTING: _sigmoid_routing,
     moe_calls.FUSED_EXPERTS: _fused_experts,
-    moe_calls.SHUFFLE_SCALES: _shuffle_scales,
 }

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from atom_plugin.kernels.aiter.calls import moe as moe_calls
 from atom_plugin.kernels.aiter.quantised import BLOCK, in_hardware_format, on_fp4_grid
+from atom_plugin.kernels.aiter.shuffle import shuffled_scales, shuffled_weight
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     SILU,
@@ -85,16 +86,14 @@ class AiterExperts:
         ]
         if not alike(*both):
             raise Unsupported("both halves of its experts are in one format")
-        self._fused, shuffle = moe_calls.FUSED_EXPERTS.find(), moe_calls.SHUFFLE.find()
+        self._fused = moe_calls.FUSED_EXPERTS.find()
         self._quantisation: dict[str, Any] = {}
         if isinstance(down.weight, Quantised):
             moe_calls.QUANTISED_EXPERTS.find()
             self._quantisation["quant_type"] = _quantisation_type(down.weight)
             for index, name in enumerate(("w1_scale", "w2_scale")):
                 both[index], self._quantisation[name] = _for_experts(both[index], gpu)
-        self._gate_up, self._down = (
-            shuffle(x=each.to(gpu.device).contiguous(), layout=(16, 16)) for each in both
-        )
+        self._gate_up, self._down = (shuffled_weight(each.to(gpu.device)) for each in both)
 
     def __call__(self, out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
         if x.shape[0]:
@@ -124,8 +123,7 @@ def _for_experts(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
     if weight.element is Element.FP4:
         if weight.shape[-1] % 256:
             raise Unsupported("its MXFP4 experts' sizes are multiples of 256")
-        shuffled = moe_calls.SHUFFLE_SCALES.find()(scale=scales.flatten(0, 1))
-        return codes.view(torch.float4_e2m1fn_x2), shuffled.view(torch.float8_e8m0fnu)
+        return codes.view(torch.float4_e2m1fn_x2), shuffled_scales(scales.flatten(0, 1))
     if weight.group:
         blocks = scales.unflatten(1, (-1, BLOCK))
         if (blocks != blocks[:, :, :1]).any():

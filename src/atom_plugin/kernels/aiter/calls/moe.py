@@ -23,8 +23,6 @@ QUANTISED_EXPERTS = Call(
     FUSED_EXPERTS.name,
     f"{FUSED_EXPERTS.keywords} quant_type w1_scale w2_scale",
 )
-SHUFFLE_SCALES = Call("aiter.utility.fp4_utils", "e8m0_shuffle", "scale")
-SHUFFLE = Call("aiter.ops.shuffle", "shuffle_weight", "x layout")
 
 
 def quantisation_type(name: str) -> Any:
