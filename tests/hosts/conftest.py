@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.hosts.forks import config_only, forks_of, starter
+from atom_plugin.cli.processes import forks_of
+from tests.hosts.forks import config_only, starter
 
 
 @pytest.fixture(scope="package")

@@ -1,10 +1,8 @@
-"""Start-up tests each need a fresh process, but importing a host is the cost. So they fork one."""
+"""What the start-up tests share. Each runs in a fork of a process that has imported the host."""
 
 import contextlib
 import importlib
 import logging
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import transformers
 
@@ -26,19 +24,6 @@ def logged():
         yield lines
     finally:
         logger.removeHandler(handler)
-
-
-@contextlib.contextmanager
-def forks_of(imports):
-    """Gives `run(function, *args)`, which calls it in a fork of a process that ran `imports`."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=imports) as parent:
-        yield lambda *call: parent.submit(_in_fork, *call).result()
-
-
-def _in_fork(*call):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-        return fork.submit(*call).result()
 
 
 def config_only(folder, architecture, model_type="llama", **fields):

@@ -2,14 +2,11 @@
 
 import os
 import shlex
-import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from importlib.metadata import version
-from unittest.mock import Mock
 
+from atom_plugin.hosts.cards import CARDS, answer_device_queries, leave_gpu_libraries_empty
 from tests.e2e.server import LOOPBACK
-from tests.gpu.rocm_machine import MEMORY, answer_device_queries
 
 OVERRIDES = "--json-model-override-args"
 EXTRAS = "--model-loader-extra-config"
@@ -26,38 +23,17 @@ def import_host():
     import atom_plugin.hosts.sglang.startup.resolution  # noqa: F401
 
 
-class _EmptyGpuLibraries:
-    """On ROCm, SGLang imports kernel libraries that cannot load here. None of them may be run."""
-
-    def find_spec(self, name, *_):
-        if name.partition(".")[0] in ("aiter", "common_ops"):
-            return ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec):
-        return None
-
-    def exec_module(self, module):
-        def attribute(name):
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return Mock(side_effect=AssertionError(f"{module.__name__}.{name} was called"))
-
-        module.__file__, module.__getattr__ = None, attribute
-
-
 def import_host_on_rocm():
     os.environ.update(LOOPBACK, ATOM_PLUGIN="1")
-    answer_device_queries()
-    sys.meta_path.append(_EmptyGpuLibraries())
+    card = CARDS["mi300x"]
+    answer_device_queries(card)
+    leave_gpu_libraries_empty()
     from sglang.srt.plugins import load_plugins
 
     module = "common" if version("sglang").startswith("0.") else "device"
     devices = import_module(f"sglang.srt.utils.{module}")
-    devices.get_amdgpu_memory_capacity = lambda: MEMORY >> 20  # It would ask rocminfo.
-    try:
-        load_plugins()
-    except SystemExit as error:  # which would end the pool without a word
-        raise RuntimeError(error) from None
+    devices.get_amdgpu_memory_capacity = lambda: card.memory >> 20  # It would ask rocminfo.
+    load_plugins()
 
 
 def resolve(model, flags="", env=()):

@@ -4,8 +4,8 @@ import dataclasses
 import os
 import shlex
 
+from atom_plugin.hosts.cards import CARDS, answer_device_queries
 from tests.e2e.server import LOOPBACK
-from tests.gpu.rocm_machine import answer_device_queries
 
 OVERRIDES = "--hf-overrides"
 EXTRAS = "--additional-config"
@@ -27,7 +27,7 @@ def import_host():
 
 def import_host_on_rocm():
     os.environ.update(LOOPBACK, ATOM_PLUGIN="1")
-    answer_device_queries()
+    answer_device_queries(CARDS["mi300x"])
     import vllm.engine.arg_utils
     import vllm.v1.worker.gpu_worker  # noqa: F401
 
