@@ -1,6 +1,7 @@
 """What a host hands a model."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -102,14 +103,29 @@ class Sampling:
     top_p_of_whole: bool = False
 
 
+class AllReduceNorm(Protocol):
+    def takes(self, x: Tensor) -> bool:
+        """Whether a step of this size is worth it. Every rank gets the same answer."""
+
+    def __call__(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The RMS norm of the residual plus the ranks' sum of x, and that total, as new tensors."""
+
+
 class TensorParallelGroup:
     """The processes that share one model. This base is a model that is not shared."""
 
     rank = 0
     size = 1
 
-    def all_reduce(self, x: Tensor) -> None:
-        """Replace x with its sum over the ranks."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks. On a CPU it replaces x, and on a GPU it may be a new tensor."""
+        return x
+
+    def all_reduce_norm(self, like: Tensor) -> AllReduceNorm | None:
+        """A fused kernel for rows like this one, if there is any. Every rank must ask."""
+        return None
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's [rows, columns], side by side."""

@@ -100,7 +100,7 @@ class ThreadRanks(TensorParallelGroup):
         self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
 
     def all_reduce(self, x):
-        x.copy_(sum(self._exchange(x)))
+        return x.copy_(sum(self._exchange(x)))
 
     def all_gather(self, x):
         return torch.cat(self._exchange(x), dim=1)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from atom_plugin import machine
-from atom_plugin.contract import TensorParallelGroup
+from atom_plugin.contract import AllReduceNorm, TensorParallelGroup
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.kernels import selection
+from atom_plugin.kernels.interface import Unsupported
+from atom_plugin.log import logger
 from atom_plugin.weights.sharding import check_split
 
 
@@ -21,16 +24,39 @@ class HostTensorParallelGroup(TensorParallelGroup):
             # Each of the host's unused groups has one, which wakes 100 times a second.
             machine.demote_threads("gloo_tcp_loop")
 
-    def all_reduce(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
-            x.copy_(self._group.all_reduce(x))
-            return
+            return self._group.all_reduce(x)
         # Gloo's own sum takes the ranks in an order that depends on where a row is in the batch.
         first, *rest = self._gathered(x)
-        x.copy_(sum(rest, start=first.float()))
+        return x.copy_(sum(rest, start=first.float()))
+
+    def all_reduce_norm(self, like: Tensor) -> AllReduceNorm | None:
+        if self.size == 1 or selection.backend().name != "aiter":
+            return None
+        from atom_plugin.kernels.aiter.all_reduce import AiterAllReduceNorm
+
+        try:
+            fused = AiterAllReduceNorm(self._aiters_communicator(), self.all_reduce, like)
+        except Unsupported as reason:
+            logger.info("atom: the all-reduce is not fused with the norm: %s", reason)
+            return None
+        logger.info(
+            "atom: the all-reduce is fused with the norm up to %d tokens", fused.most_tokens
+        )
+        return fused
 
     def all_gather(self, x: Tensor) -> Tensor:
         return torch.cat(self._gathered(x), dim=1) if x.is_cpu else self._group.all_gather(x, dim=1)
+
+    def _aiters_communicator(self) -> Any:
+        """SGLang holds it as it is, and vLLM in a wrapper of its own."""
+        of_device = getattr(self._group, "device_communicator", None)
+        wrapper = getattr(of_device, "aiter_ar_comm", None)
+        found = wrapper.aiter_ca if wrapper else getattr(self._group, "ca_comm", None)
+        if not hasattr(found, "custom_fused_ar_rms") or getattr(found, "disabled", True):
+            raise Unsupported("the host does not use AITER's. vLLM needs VLLM_ROCM_USE_AITER=1")
+        return found
 
     def _gathered(self, x: Tensor) -> list[Tensor]:
         if self.size == 1:

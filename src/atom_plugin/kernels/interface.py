@@ -15,7 +15,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits, Sampling
+from atom_plugin.contract import (
+    AttentionSpec,
+    Batch,
+    KVCache,
+    Limits,
+    Sampling,
+    TensorParallelGroup,
+)
 from atom_plugin.errors import AtomError
 from atom_plugin.quantised import Weight
 
@@ -212,6 +219,10 @@ class Backend:
         """RMS norm, or with a bias a layer norm. Its gain is `weight + weight_offset`, in fp32."""
         raise Unsupported("no such op")
 
+    def norm_before(self, linear: Linear, weight: Tensor, eps: float) -> Norm:
+        """An RMS norm of whole rows that `linear` reads next, and so may quantise for it too."""
+        return self.norm(weight, eps)
+
     def linear(self, projection: Projection) -> Linear:
         raise Unsupported("no such op")
 
@@ -256,6 +267,9 @@ class Backend:
     def between_ops(self, call: Callable[[], object]) -> None:
         """Run something that is no op, such as a collective, at this point of a step."""
         call()
+
+    def all_reduce(self, tp_group: TensorParallelGroup, x: Tensor) -> Tensor:
+        return tp_group.all_reduce(x)
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.between_ops(functools.partial(out.copy_, x))

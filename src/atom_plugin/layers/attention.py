@@ -45,13 +45,13 @@ class GroupedQueryAttention:
         self.state = {name: self._kv}
 
         all_q, all_kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self._qkv_proj = build.merged_linear(
+        self.input_proj = build.merged_linear(
             build.column_parallel(f"{name}.q_proj", all_q, hidden_size, qkv_bias, own_q),
             build.column_parallel(f"{name}.k_proj", all_kv, hidden_size, qkv_bias, own_kv),
             build.column_parallel(f"{name}.v_proj", all_kv, hidden_size, qkv_bias, own_kv),
         )
-        self._o_proj = build.all_reduced(
-            build.row_parallel(f"{name}.o_proj", hidden_size, all_q, o_bias, own_q, o_scale)
+        self._o_proj = build.row_parallel(
+            f"{name}.o_proj", hidden_size, all_q, o_bias, own_q, o_scale
         )
         self._cos_sin, self._qk_norm, self._query_scales = cos_sin, qk_norm, query_scales
         self._backend, self._sizes = build.backend, [q_size, kv_size, kv_size]
@@ -62,7 +62,7 @@ class GroupedQueryAttention:
         qkv, attended = self._qkv[: len(x)], self._attended[: len(x)]
         q, k, v = qkv.split(self._sizes, dim=1)
         cache, plan = self._kv.binding
-        self._qkv_proj(qkv, x)
+        self.input_proj(qkv, x)
         if self._qk_norm:
             self._qk_norm(q, k)
         self._kv.kernel.rotate_and_cache(q, k, v, self._cos_sin, cache, plan)

@@ -1,6 +1,5 @@
 """What a layer is built from: this rank's part of the checkpoint, a back end, shared buffers."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Limits, TensorParallelGroup
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels.interface import Backend, Linear, Norm, Projection
+from atom_plugin.kernels.interface import Backend, Linear, Projection
+from atom_plugin.layers.norm import RmsNorm
 from atom_plugin.quantised import Weight, alike, combine
 from atom_plugin.weights import sharding
 from atom_plugin.weights.checkpoint import Checkpoint
@@ -77,7 +77,7 @@ class Builder:
     def row_parallel(
         self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
     ) -> Linear:
-        """Projects the inputs in `part`, which gives this rank's partial sum: see `all_reduced`."""
+        """Projects the inputs in `part`, which gives this rank's partial sum."""
         weight = columns(name, self.matrices.view(f"{name}.weight", outputs, inputs), part)
         once = self.bias_once(f"{name}.bias", outputs) if bias else None
         return self.backend.linear(Projection(self.matrices.load(weight), once, scale))
@@ -101,20 +101,12 @@ class Builder:
 
         return one_by_one
 
-    def all_reduce(self, x: Tensor) -> None:
-        if self.tp_group.size > 1:
-            self.backend.between_ops(functools.partial(self.tp_group.all_reduce, x))
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.backend.all_reduce(self.tp_group, x) if self.tp_group.size > 1 else x
 
-    def all_reduced(self, partial: Linear) -> Linear:
-        def linear(out: Tensor, x: Tensor) -> None:
-            partial(out, x)
-            self.all_reduce(out)
-
-        return linear
-
-    def norm(self, name: str, width: int, eps: float, weight_offset: float = 0.0) -> Norm:
+    def norm(self, name: str, width: int, eps: float, weight_offset: float = 0.0) -> RmsNorm:
         weight = self.checkpoint.take(f"{name}.weight", width)
-        return self.backend.norm(weight, eps, weight_offset=weight_offset)
+        return RmsNorm(self.backend, weight, eps, weight_offset)
 
 
 def require_alike(what: str, weights: Sequence[Weight]) -> None:

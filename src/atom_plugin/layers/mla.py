@@ -62,14 +62,12 @@ class LatentAttention:
         self.state = {name: self._kv, **(indexer.state if indexer else {})}
         self._load_input_projections(name, own)
         self._absorb_kv_b_proj(f"{name}.kv_b_proj.weight", own)
-        self._o_proj = build.all_reduced(
-            build.row_parallel(
-                f"{name}.o_proj",
-                config.hidden_size,
-                config.num_heads * v_head_dim,
-                config.attention_bias,
-                slice(own.start * v_head_dim, own.stop * v_head_dim),
-            )
+        self._o_proj = build.row_parallel(
+            f"{name}.o_proj",
+            config.hidden_size,
+            config.num_heads * v_head_dim,
+            config.attention_bias,
+            slice(own.start * v_head_dim, own.stop * v_head_dim),
         )
         self._buffers = [
             build.buffer("latents", sum(self._sizes)),
@@ -84,7 +82,7 @@ class LatentAttention:
         rank, nope = self._config.kv_lora_rank, self._config.qk_nope_head_dim
         qkv_a, q, latent_q, latent_out, attended = (buffer[: len(x)] for buffer in self._buffers)
         cache, plan = self._kv.binding
-        self._qkv_a_proj(qkv_a, x)
+        self.input_proj(qkv_a, x)
         q_a, key = qkv_a.split(self._sizes, dim=1)
         if self._config.q_lora_rank:
             self._q_a_norm(q_a, q_a)
@@ -124,13 +122,14 @@ class LatentAttention:
             q_a_proj = build.column_parallel(f"{name}.q_a_proj", rank, hidden_size, bias)
             self._q_a_norm = build.norm(f"{name}.q_a_layernorm", rank, eps)
             self._q_b_proj = build.backend.linear(queries("q_b_proj", rank))
+            self._q_a_norm.feeds(self._q_b_proj)
         else:
             q_a_proj = queries("q_proj", hidden_size)
         rows = neox_order(config.cached_dim, config.kv_lora_rank, interleaved)
         kv_a_proj = build.column_parallel(
             f"{name}.kv_a_proj_with_mqa", config.cached_dim, hidden_size, bias, rows
         )
-        self._qkv_a_proj = build.merged_linear(q_a_proj, kv_a_proj)
+        self.input_proj = build.merged_linear(q_a_proj, kv_a_proj)
         self._sizes = [len(q_a_proj.weight), config.cached_dim]
         self._kv_a_norm = build.norm(f"{name}.kv_a_layernorm", config.kv_lora_rank, eps)
 

@@ -17,20 +17,18 @@ class GatedMLP:
         bias: bool = False,
         gating: Gating = SILU,
         down_scale: float = 1.0,
-        all_reduce: bool = True,  # or the caller adds more to this rank's partial sum first
     ) -> None:
         own = build.share(intermediate_size)
         gate = build.column_parallel(f"{name}.gate_proj", intermediate_size, hidden_size, bias, own)
         up = build.column_parallel(f"{name}.up_proj", intermediate_size, hidden_size, bias, own)
         require_alike(f"{name}.gate_proj and up_proj", [gate.weight, up.weight])
-        self._gate_up_proj = build.backend.gated_linear(gate, up, gating)
-        down = build.row_parallel(
+        self.input_proj = build.backend.gated_linear(gate, up, gating)
+        self._down_proj = build.row_parallel(
             f"{name}.down_proj", hidden_size, intermediate_size, bias, own, down_scale
         )
-        self._down_proj = build.all_reduced(down) if all_reduce else down
         self._intermediate = build.buffer("mlp", own.stop - own.start)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
         intermediate = self._intermediate[: len(x)]
-        self._gate_up_proj(intermediate, x)
+        self.input_proj(intermediate, x)
         self._down_proj(out, intermediate)

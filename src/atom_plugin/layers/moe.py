@@ -18,14 +18,13 @@ class MixtureOfExperts:
         router: Projection,
         routing: Routing,
         experts: ExpertWeights,
-        shared: (
-            GatedMLP | None
-        ) = None,  # one that cannot be among the experts, and does not all-reduce
+        shared: GatedMLP | None = None,  # one that cannot be among the experts
     ) -> None:
         count, hidden = router.weight.shape
         if why_invalid := routing.why_invalid(count):
             raise ConfigError(f"config.json: {why_invalid}")
-        self._shared, self._add, self._all_reduce = shared, build.backend.add, build.all_reduce
+        self._shared, self._add = shared, build.backend.add
+        self.input_proj = shared.input_proj if shared else None
         self._shared_out = build.buffer("shared expert", hidden if shared else 0)
         self._route = build.backend.router(router, routing)
         self._experts = build.backend.experts(replace(experts, slots=routing.slots))
@@ -42,4 +41,3 @@ class MixtureOfExperts:
         if self._shared:
             self._shared(self._shared_out[: len(x)], x)
             self._add(out, self._shared_out[: len(x)])
-        self._all_reduce(out)

@@ -37,8 +37,7 @@ def qk_norm_across_heads(build: Builder, name: str, spec: AttentionSpec, eps: fl
 
     def normalise(q: Tensor, k: Tensor) -> None:
         squares = torch.stack([x.to(wide).square().mean(1) for x in (q, k)], dim=1).float()
-        tp_group.all_reduce(squares)
-        scales = (squares / tp_group.size + eps).sqrt_().reciprocal_()
+        scales = (tp_group.all_reduce(squares) / tp_group.size + eps).sqrt_().reciprocal_()
         for x, scale, gain in zip((q, k), scales.split(1, dim=1), gains, strict=True):
             torch.mul(x * scale, gain, out=x)
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
 from atom_plugin.errors import ConfigError
-from atom_plugin.kernels.interface import Linear, Norm
 from atom_plugin.layers.attention import GroupedQueryAttention
-from atom_plugin.layers.block import Attention, Block, TransformerBlock
+from atom_plugin.layers.block import Attention, Block, Layer, TransformerBlock
 from atom_plugin.layers.builder import Builder
+from atom_plugin.layers.norm import RmsNorm
 from atom_plugin.layers.qk_norm import QkNorm, qk_norm
 from atom_plugin.layers.rope import cos_sin_table
 from atom_plugin.models.config import Config
@@ -54,9 +54,9 @@ class Family(ABC):
     def attention(self, name: str, layer: int) -> Attention: ...
 
     @abstractmethod
-    def mlp(self, name: str, layer: int) -> Linear: ...
+    def mlp(self, name: str, layer: int) -> Layer: ...
 
-    def norm(self, name: str, width: int | None = None) -> Norm:
+    def norm(self, name: str, width: int | None = None) -> RmsNorm:
         width = width or self.hidden_size
         return self.build.norm(name, width, self.rms_norm_eps, self.norm_weight_offset)
 

@@ -1,8 +1,8 @@
 """Gemma-2: four norms a block, GeGLU, soft-capped scores and logits, and alternating windows."""
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels.interface import GELU_TANH, Linear
-from atom_plugin.layers.block import Attention, Block, TransformerBlock
+from atom_plugin.kernels.interface import GELU_TANH
+from atom_plugin.layers.block import Attention, Block, Layer, TransformerBlock
 from atom_plugin.layers.mlp import GatedMLP
 from atom_plugin.models.family import Family
 
@@ -38,6 +38,6 @@ class Gemma2(Family):
             soft_cap=self.config.get("attn_logit_softcapping"),
         )
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         size = self.config["intermediate_size"]
         return GatedMLP(self.build, f"{name}.mlp", self.hidden_size, size, gating=GELU_TANH)

@@ -1,7 +1,7 @@
 """GPT-OSS: attention sinks, a window on every other layer, and biased, clamped experts."""
 
-from atom_plugin.kernels.interface import Gating, Linear, Routing
-from atom_plugin.layers.block import Attention
+from atom_plugin.kernels.interface import Gating, Routing
+from atom_plugin.layers.block import Attention, Layer
 from atom_plugin.layers.expert_weights import ExpertReader
 from atom_plugin.layers.moe import MixtureOfExperts
 from atom_plugin.models.family import Family
@@ -14,7 +14,7 @@ class GptOss(Family):
         spec = self.attention_spec(name, sliding_window=window)
         return self.gqa(name, spec, qkv_bias=bias, o_bias=bias, sinks=True)
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         config, count = self.config, self.config.either("num_local_experts", "num_experts")
         alpha = config.get("swiglu_alpha", 1.702)
         config.require(hidden_act_alpha=alpha)  # SGLang's spelling

@@ -1,7 +1,6 @@
 """Granite: Llama with a multiplier on the embedding, the scores, each update and the logits."""
 
-from atom_plugin.kernels.interface import Linear
-from atom_plugin.layers.block import Attention
+from atom_plugin.layers.block import Attention, Layer
 from atom_plugin.layers.mlp import GatedMLP
 from atom_plugin.models.family import Family
 
@@ -21,7 +20,7 @@ class Granite(Family):
         spec = self.attention_spec(name, scale=self.config["attention_multiplier"])
         return self.gqa(name, spec, qkv_bias=bias, o_bias=bias, o_scale=self.update_scale)
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         return GatedMLP(
             self.build,
             f"{name}.mlp",

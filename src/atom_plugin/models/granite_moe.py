@@ -1,13 +1,14 @@
 """GraniteMoE: Granite with experts."""
 
-from atom_plugin.kernels.interface import Linear, Routing
+from atom_plugin.kernels.interface import Routing
+from atom_plugin.layers.block import Layer
 from atom_plugin.layers.expert_weights import ExpertReader
 from atom_plugin.layers.moe import MixtureOfExperts
 from atom_plugin.models.granite import Granite
 
 
 class GraniteMoe(Granite):
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         config, build, name = self.config, self.build, f"{name}.block_sparse_moe"
         config.require(shared_intermediate_size=0)
         count = config["num_local_experts"]

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from atom_plugin.kernels.interface import Linear, Routing
+from atom_plugin.kernels.interface import Routing
+from atom_plugin.layers.block import Layer
 from atom_plugin.layers.expert_weights import ExpertReader
 from atom_plugin.layers.mlp import GatedMLP
 from atom_plugin.layers.moe import MixtureOfExperts
@@ -33,7 +34,7 @@ class GroupedMoe(Family):
             topk_group=config["topk_group"],
         )
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         config, build, name = self.config, self.build, f"{name}.mlp"
         kind = config.of_layer("mlp_layer_types", layer, ("dense", "sparse"))
         if kind == "dense" or (not kind and layer < config["first_k_dense_replace"]):
@@ -47,7 +48,5 @@ class GroupedMoe(Family):
         if width and reader.can_join(routed, shared, width):
             experts = reader.joined(reader.read(routed), shared, width)
             return MixtureOfExperts(build, router, replace(routing, shared=width), experts)
-        apart = None
-        if width:
-            apart = GatedMLP(build, shared, self.hidden_size, width * inner, all_reduce=False)
+        apart = GatedMLP(build, shared, self.hidden_size, width * inner) if width else None
         return MixtureOfExperts(build, router, routing, reader.read(routed), apart)

@@ -1,7 +1,6 @@
 """Llama, and the many checkpoints that share its architecture."""
 
-from atom_plugin.kernels.interface import Linear
-from atom_plugin.layers.block import Attention
+from atom_plugin.layers.block import Attention, Layer
 from atom_plugin.layers.mlp import GatedMLP
 from atom_plugin.models.family import Family
 
@@ -21,6 +20,6 @@ class Llama(Family):
     def sliding_window(self, layer: int) -> int | None:
         return None
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         size, bias = self.config["intermediate_size"], self.config.get("mlp_bias", False)
         return GatedMLP(self.build, f"{name}.mlp", self.hidden_size, size, bias=bias)

@@ -1,13 +1,14 @@
 """Mixtral: Mistral with experts."""
 
-from atom_plugin.kernels.interface import Linear, Routing
+from atom_plugin.kernels.interface import Routing
+from atom_plugin.layers.block import Layer
 from atom_plugin.layers.expert_weights import ExpertReader
 from atom_plugin.layers.moe import MixtureOfExperts
 from atom_plugin.models.mistral import Mistral
 
 
 class Mixtral(Mistral):
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         count = self.config.either("num_local_experts", "num_experts")
         renamed = f"{name}.mlp.gate.weight" in self.build.checkpoint  # by transformers 5
         name = f"{name}.mlp" if renamed else f"{name}.block_sparse_moe"

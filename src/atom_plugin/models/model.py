@@ -45,6 +45,11 @@ class Model:
         self.family, self.build = family, build
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(every_layer)
         build.first_layer = layers.start
+        self._residual = build.buffer("residual", hidden_size)
+        self._normed = build.buffer("normed", hidden_size)
+        self._update = build.buffer("update", hidden_size)
+        # Before the ranks drift apart in loading, since a GPU spins while it waits for another.
+        self._all_reduce_norm = build.tp_group.all_reduce_norm(self._update[0])
         # First, so that the largest tensor is unpacked while little else is in memory.
         self._vocabulary = EmbeddingAndHead(
             build,
@@ -67,9 +72,6 @@ class Model:
             for block in self._blocks.values()
             for name, state in block.state.items()
         }
-        self._residual = build.buffer("residual", hidden_size)
-        self._normed = build.buffer("normed", hidden_size)
-        self._update = build.buffer("update", hidden_size)
         self._taps = {layer: build.buffer(f"tap {layer}", hidden_size) for layer in part.taps}
         self._recorded: dict[int, Callable[[], None]] = {}
 
@@ -110,12 +112,12 @@ class Model:
 
     def _run_blocks(self, tokens: int) -> None:
         backend = self.build.backend
-        stream = Stream(self._residual[:tokens], self._normed[:tokens], self._update[:tokens])
+        residual, normed = self._residual[:tokens], self._normed[:tokens]
+        stream = Stream(self.build, residual, normed, self._update[:tokens], self._all_reduce_norm)
         for layer, block in self._blocks.items():
             if layer in self._taps:
-                backend.copy(self._taps[layer][:tokens], stream.hidden(backend))
+                backend.copy(self._taps[layer][:tokens], stream.hidden())
             block(stream)
-        if self.is_last:
-            stream.normed(self._final_norm)
-        else:
-            stream.hidden(backend)
+        result = stream.normed(self._final_norm) if self.is_last else stream.hidden()
+        if result is not (buffer := normed if self.is_last else residual):
+            backend.copy(buffer, result)

@@ -1,7 +1,6 @@
 """Phi-3 and Phi-4: Llama, stored with its projections fused."""
 
-from atom_plugin.kernels.interface import Linear
-from atom_plugin.layers.block import Attention
+from atom_plugin.layers.block import Attention, Layer
 from atom_plugin.models.llama import Llama
 
 
@@ -16,7 +15,7 @@ class Phi3(Llama):
         self.build.matrices.unfuse(f"{name}.self_attn", "qkv_proj", parts, self.hidden_size)
         return self.gqa(name, spec)
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         parts = dict.fromkeys(["gate_proj", "up_proj"], self.config["intermediate_size"])
         self.build.matrices.unfuse(f"{name}.mlp", "gate_up_proj", parts, self.hidden_size)
         return super().mlp(name, layer)

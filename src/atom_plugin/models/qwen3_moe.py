@@ -1,6 +1,7 @@
 """Qwen3 with experts."""
 
-from atom_plugin.kernels.interface import Linear, Routing
+from atom_plugin.kernels.interface import Routing
+from atom_plugin.layers.block import Layer
 from atom_plugin.layers.expert_weights import ExpertReader
 from atom_plugin.layers.moe import MixtureOfExperts
 from atom_plugin.models.qwen3 import Qwen3
@@ -11,7 +12,7 @@ class Qwen3Moe(Qwen3):
         self.config.accept("sliding_window", "max_window_layers")
         return self.config.get("sliding_window") if self.config.get("use_sliding_window") else None
 
-    def mlp(self, name: str, layer: int) -> Linear:
+    def mlp(self, name: str, layer: int) -> Layer:
         config, count = self.config, self.config.either("num_experts", "num_local_experts")
         config.require(shared_expert_intermediate_size=0)
         config.accept("intermediate_size", "mlp_only_layers")  # which not every layout needs

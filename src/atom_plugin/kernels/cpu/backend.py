@@ -1,12 +1,13 @@
 """The `cpu` back end: each op checks its tensors, and hands their addresses to the library."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from atom_plugin import machine
-from atom_plugin.contract import AttentionSpec, Sampling
+from atom_plugin.contract import AttentionSpec, Sampling, TensorParallelGroup
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.cpu import abi
 from atom_plugin.kernels.cpu.attention import Attention
@@ -110,6 +111,10 @@ class CpuBackend(interface.Backend):
 
     def between_ops(self, call: Callable[[], object]) -> None:
         self.library.between_ops(call)
+
+    def all_reduce(self, tp_group: TensorParallelGroup, x: Tensor) -> Tensor:
+        self.between_ops(functools.partial(tp_group.all_reduce, x))
+        return x
 
 
 class _Sampler:
