@@ -8,7 +8,8 @@ import torch
 
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from atom_plugin.weights.formats import ForeignFormat, read_format
+from atom_plugin.quantised import Element, InputQuant
+from atom_plugin.weights.formats import ForeignFormat, Scheme, read_format
 from tests.models.test_checkpoint import UP, refused, rewrite
 from tests.models.test_families import ThreadRanks
 from tests.quantised import with_compressed_tensors
@@ -76,6 +77,31 @@ def quark(**weight):
     return {"quant_method": "quark", "global_quant_config": {"weight": weight}}
 
 
+CHANNELS = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0, "is_dynamic": False}
+TOKENS = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1, "is_dynamic": True}
+OLD_TOKENS = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "axis": 1, "dynamic": True}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algo_config": {"name": "awq", "scaling_layers": []}},
+        {"algo_config": [{"name": "autosmoothquant"}, {"name": "gptq"}]},
+        {"algo_config": {"name": "quarot", "online_had": False}},
+        {"algo_config": [{"name": "quarot", "r1": True, "r3": False, "r4": False}]},
+        dict.fromkeys(["algo_config", "exclude", "layer_quant_config", "layer_type_quant_config"]),
+        {"global_quant_config": {"weight": CHANNELS, "input_tensors": OLD_TOKENS}},
+        {"global_quant_config": {"weight": [CHANNELS], "input_tensors": [TOKENS]}},
+    ],
+)
+def test_each_release_of_quark_may_spell_a_config_its_own_way(changes):
+    layer = {"weight": CHANNELS, "input_tensors": TOKENS}
+    fields = {"quant_method": "quark", "global_quant_config": layer} | changes
+    assert read_format(fields).scheme(MODULE) == Scheme(
+        Element.FP8, (1,), None, InputQuant(Element.FP8)
+    )
+
+
 @pytest.mark.parametrize(
     "fields, name",
     [
@@ -89,6 +115,12 @@ def quark(**weight):
         (compressed(actorder="group"), "actorder"),
         (quark(dtype="int4"), "int4"),
         (quark(dtype="fp4", group_size=16), "group_size=16"),
+        (quark(**CHANNELS) | {"algo_config": [{"name": "rotation"}]}, "rotations"),
+        (quark(**CHANNELS) | {"algo_config": {"name": "quarot", "online_had": True}}, "rotations"),
+        (quark(**CHANNELS) | {"algo_config": [{"name": "quarot", "r3": False}]}, "rotations"),
+        (quark(**CHANNELS) | {"algo_config": [{"name": "svdquant"}]}, "algorithm svdquant"),
+        (quark(dtype="fp8_e4m3", qscheme="per_channel", axis=1), "ch_axis=1"),
+        (quark() | {"global_quant_config": {"weight": [CHANNELS] * 2}}, "several stages"),
     ],
 )
 def test_a_format_that_is_not_ours(fields, name):

@@ -31,6 +31,12 @@ class Scheme:
     input_quant: InputQuant | None = None
     static: bool = False  # the checkpoint holds the rounding's scale
 
+    @property
+    def groups(self) -> list[int]:
+        """As `Quantised.groups`."""
+        sizes = self.group, self.input_quant.group if self.input_quant else None
+        return [size for size in sizes if size]
+
 
 @dataclass(frozen=True)
 class Format:
@@ -45,9 +51,7 @@ class Format:
     @property
     def unit(self) -> int:
         """Inputs can be cut at its multiples without splitting any group."""
-        schemes = [scheme for _, scheme in self.rules if scheme]
-        sizes = [each.group for each in (*schemes, *(s.input_quant for s in schemes)) if each]
-        return math.lcm(*filter(None, sizes))
+        return math.lcm(*(size for _, scheme in self.rules if scheme for size in scheme.groups))
 
 
 def read_format(fields: Fields | None) -> Format:
@@ -127,8 +131,9 @@ def _compressed_scheme(name: str, stored: str | None, group: Fields) -> Scheme:
 
 def _quark(fields: Fields) -> Rules:
     _require("quark", fields.get("export") or {}, weight_format="real_quantized")
-    if any("rotation" in str(each.get("name")) for each in fields.get("algo_config") or ()):
-        raise ForeignFormat("quark with rotations")
+    algorithms = fields.get("algo_config") or []
+    for algorithm in [algorithms] if isinstance(algorithms, Mapping) else algorithms:  # before 0.10
+        _require_folded_in(algorithm)
     yield from _excluded(fields.get("exclude"), _glob_or_regex)
     for pattern, layer in (fields.get("layer_quant_config") or {}).items():
         yield _glob_or_regex(pattern), _quark_scheme(layer)
@@ -138,10 +143,33 @@ def _quark(fields: Fields) -> Rules:
     yield "", _quark_scheme(default)
 
 
-def _quark_scheme(layer: Fields) -> Scheme | None:
-    def element(spec: Fields | list) -> Element:
-        if isinstance(spec, list):
+def _require_folded_in(algorithm: Fields) -> None:
+    """One of Quark's algorithms must have changed only the weights, and left no step to run."""
+    name = algorithm["name"]
+    if name == "quarot":  # the older name of rotations
+        online = algorithm.get("online_had", True)  # which r3 and r4 replaced
+        if not (algorithm.get("r3", online) or algorithm.get("r4", online)):
+            return
+    if name in ("quarot", "rotation"):
+        raise ForeignFormat("quark with rotations")
+    if name not in ("smooth", "autosmoothquant", "awq", "gptq", "gptaq", "qronos", "autoround"):
+        raise ForeignFormat(f"quark with the algorithm {name}")
+
+
+def _quark_spec(spec: Any) -> Fields | None:
+    """How one tensor is quantised, in today's words. It may be a list of stages."""
+    if isinstance(spec, list):
+        if len(spec) > 1:
             raise ForeignFormat("quark with several stages, such as NVFP4")
+        spec = spec[0] if spec else None
+    if not spec:
+        return None
+    renamed = {"dynamic": "is_dynamic", "axis": "ch_axis"}
+    return {renamed.get(key, key): value for key, value in spec.items()}
+
+
+def _quark_scheme(layer: Fields) -> Scheme | None:
+    def element(spec: Fields) -> Element:
         _require("quark", spec, dtype=("fp4", "fp8_e4m3"), symmetric=True)
         if spec["dtype"] == "fp8_e4m3":
             _require("quark FP8", spec, scale_format="float32")
@@ -149,7 +177,7 @@ def _quark_scheme(layer: Fields) -> Scheme | None:
         _require("quark FP4", spec, qscheme="per_group", group_size=32, scale_format="e8m0")
         return Element.FP4
 
-    weights, inputs = layer.get("weight"), layer.get("input_tensors")
+    weights, inputs = _quark_spec(layer.get("weight")), _quark_spec(layer.get("input_tensors"))
     _require("quark", layer, bias=None)
     if not weights:
         return None
