@@ -1,5 +1,6 @@
 """The one description of a quantised matrix, whatever format it came from, and what it means."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -97,6 +98,15 @@ class Quantised:
         """Indexes any dimension but the inputs."""
         return self.changed(lambda part: part[index])
 
+    def columns(self, part: slice) -> "Quantised":
+        """Some of its inputs, which start at a group's start or lie within one group."""
+        start, stop, _ = part.indices(self.shape[-1])
+        per_byte, scales = self.element.per_byte, self.scales
+        if self.group:
+            scales = scales[..., start // self.group : -(-stop // self.group)]
+        codes = self.codes[..., start // per_byte : stop // per_byte]
+        return replace(self, codes=codes, scales=scales)
+
     def to(self, device: torch.device) -> "Quantised":
         return self.changed(lambda part: part.to(device).contiguous())
 
@@ -168,6 +178,16 @@ def combine(weights: Sequence[Weight], how: Callable[..., Tensor]) -> Any:
     if isinstance(first, Tensor):
         return how(weights)
     return first.changed(lambda *parts: how(parts), *others)  # type: ignore[arg-type]
+
+
+def side_by_side(weights: Sequence[Weight]) -> Weight:
+    """Joins `columns` of one matrix. Only the last may end within a group."""
+    joined = combine(weights, functools.partial(torch.cat, dim=-1))
+    first = weights[0]
+    if isinstance(first, Tensor):
+        return joined
+    scales = joined.scales if first.group else first.scales
+    return replace(first, codes=joined.codes, scales=scales)
 
 
 def _grouped(x: Tensor, group: int) -> Tensor:

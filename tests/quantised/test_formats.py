@@ -1,6 +1,7 @@
 """Whole models in each format, against transformers with that format's fake quantisation."""
 
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config_file import read_fields
 from tests import oracle
-from tests.models.families import save
+from tests.models.families import edit_config, save
 from tests.models.test_checkpoint import rewrite
 from tests.models.test_families import ThreadRanks
 from tests.quantised import ties, with_compressed_tensors, with_quark
@@ -106,11 +107,40 @@ def test_gpt_oss(gpt_oss):
     check(gpt_oss)
 
 
-def on_two_ranks(folder, prompts):
+def one_by_one(tensors):
+    """OpenAI's experts under the names that vLLM reads of Quark's."""
+    suffixes = {"blocks": "weight", "scales": "weight_scale", "bias": "bias"}
+    changes = {}
+    for name, fused in tensors.items():
+        if found := re.fullmatch(r"(.*\.experts)\.(\w+_proj)_(\w+)", name):
+            experts, part, kind = found.groups()
+            changes[name] = None
+            for index, each in enumerate(fused.flatten(2) if kind == "blocks" else fused):
+                changes[f"{experts}.{index}.{part}.{suffixes[kind]}"] = each.clone()
+        elif ".router." in name:
+            changes |= {name: None, name.replace(".router.", ".router.linear."): fused.clone()}
+    return changes
+
+
+def test_gpt_oss_with_its_experts_one_by_one(gpt_oss, tmp_path):
+    shutil.copytree(gpt_oss, tmp_path, dirs_exist_ok=True)
+    rewrite(tmp_path, one_by_one(load_file(tmp_path / "model.safetensors")))
+    weight = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+    method = {"quant_method": "quark", "global_quant_config": {"weight": weight}}
+    edit_config(tmp_path, quantization_config=method)
+    folders = gpt_oss, tmp_path
+    alone = (Runner(each, CpuBackend(), torch.float32).logits(PROMPTS[0]) for each in folders)
+    assert torch.equal(*alone)
+    assert torch.equal(*(on_two_ranks(each, PROMPTS[:1])[0] for each in folders))
+
+
+def on_two_ranks(folder, prompts, fields=None):
     """Each prompt's logits, which the ranks must agree on."""
     parts, barrier = [None] * 2, threading.Barrier(2, timeout=60)
     ranks = (ThreadRanks(rank, parts, barrier) for rank in range(2))
-    runners = [Runner(folder, CpuBackend(), torch.float32, ranks=each) for each in ranks]
+    runners = [
+        Runner(folder, CpuBackend(), torch.float32, ranks=each, fields=fields) for each in ranks
+    ]
 
     def run(runner):  # A chunk of 130 is run op by op, and a shorter one is recorded.
         return [runner.logits(prompt, chunk=130) for prompt in prompts]
@@ -144,6 +174,12 @@ def two_ranks_agree(folder):
 def test_two_ranks_round_as_one_does(checkpoint, gpt_oss, preset):
     """Not so with a scale for each token, which a rank takes over its own inputs."""
     assert two_ranks_agree(gpt_oss if preset == "gpt_oss" else checkpoint("deepseek_v3", preset))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss-mxfp4-fp8", "gpt-oss-fp8"])
+def test_quarks_gpt_oss_on_two_ranks(name):
+    assert two_ranks_agree(with_quark.written() / name)
 
 
 def test_two_ranks_with_a_wrong_input_scale_do_not(checkpoint, tmp_path):

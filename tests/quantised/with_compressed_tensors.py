@@ -14,8 +14,8 @@ from tests.quantised.models import PROMPTS, record, unquantised
 _ALWAYS_IGNORED = ["lm_head", "re:.*weights_proj"]
 
 
-def write(folder, family, preset, ignore=()):
-    model = unquantised(folder, family)
+def write(folder, family, preset, ignore=(), **sizes):
+    model = unquantised(folder, family, **sizes)
     peaks = _input_peaks(model)
     config = QuantizationConfig(
         config_groups={preset: ["Linear"]}, ignore=[*_ALWAYS_IGNORED, *ignore]

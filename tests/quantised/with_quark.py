@@ -28,8 +28,10 @@ CHECKPOINTS = {
     "llama-mxfp4-weights": ("llama", "mxfp4_weight_only", None),
     "llama-fp8": ("llama", "fp8", None),
     "deepseek-fp8-channels": ("deepseek_v3", "ptpc_fp8", _UNCOMMON),
+    "gpt-oss-mxfp4-fp8": ("gpt_oss", "mxfp4_fp8", ["lm_head", "*router*", "*self_attn*"]),
+    "gpt-oss-fp8": ("gpt_oss", "fp8", None),
 }
-BLOCKS = "deepseek-fp8-blocks"
+BLOCKS, AT_LOAD = "deepseek-fp8-blocks", "deepseek-for-mxfp4-at-load"
 
 
 @functools.cache
@@ -53,13 +55,17 @@ def written():
 
 def write(folder, family, scheme, excluded):
     from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+    from quark.torch.utils.llm.model_preparation import preprocess_for_quantization
 
     model = unquantised(folder, family)
+    if family == "gpt_oss":  # Quark takes its experts apart.
+        preprocess_for_quantization(model)
     options = {"kv_cache_scheme": "fp8"} if scheme == "fp8" else {}
     config = LLMTemplate.get(family).get_config(scheme, exclude_layers=excluded, **options)
     quantiser = ModelQuantizer(config)
     calibration = torch.utils.data.DataLoader(torch.tensor(PROMPTS[:2]))
-    model = quantiser.freeze(quantiser.quantize_model(model, calibration if options else None))
+    static = scheme in ("fp8", "mxfp4_fp8")
+    model = quantiser.freeze(quantiser.quantize_model(model, calibration if static else None))
     for name, module in model.named_modules():
         if hasattr(module, "fake_quantize_func"):  # Its default for MXFP4 needs a GPU.
             module.fake_quantize_func, module.fake_quantize_func_kwargs = module.fake_quantize, {}
@@ -67,6 +73,15 @@ def write(folder, family, scheme, excluded):
             module.forward = lambda x: x
     record(folder, model)
     export_safetensors(model, folder)
+
+
+def write_at_load(folder):
+    """A 16-bit model, and the record of what Quark's MXFP4 makes of it."""
+    write(folder, "deepseek_v3", "mxfp4", [*_UNCOMMON, "*mlp.gate", "*kv_b_proj"])
+    plain = unquantised(folder, "deepseek_v3")
+    save_file(
+        {n: x.bfloat16() for n, x in plain.state_dict().items()}, folder / "model.safetensors"
+    )
 
 
 def write_blocks(folder):
@@ -96,4 +111,5 @@ if __name__ == "__main__":
     for name, recipe in CHECKPOINTS.items():
         write(Path(sys.argv[1], name), *recipe)
     write_blocks(Path(sys.argv[1], BLOCKS))
+    write_at_load(Path(sys.argv[1], AT_LOAD))
     write_codes(Path(sys.argv[1], "codes.record"))

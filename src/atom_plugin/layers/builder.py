@@ -13,9 +13,7 @@ from atom_plugin.layers.norm import RmsNorm
 from atom_plugin.quantised import Weight, alike, combine
 from atom_plugin.weights import sharding
 from atom_plugin.weights.checkpoint import Checkpoint
-from atom_plugin.weights.matrices import Matrices, columns
-
-_ALL = slice(None)
+from atom_plugin.weights.matrices import ALL, Matrices
 
 
 class Builder:
@@ -59,12 +57,11 @@ class Builder:
         outputs: int,
         inputs: int,
         bias: bool = False,
-        rows: slice | list[int] = _ALL,
-        as_stored: bool = False,
+        rows: slice | list[int] = ALL,
     ) -> Projection:
         """A projection that gives this rank the outputs in `rows`."""
         stored = self.matrices.view(f"{name}.weight", outputs, inputs)
-        weight = self.matrices.load(stored[rows], as_stored)
+        weight = self.matrices.load_part(f"{name}.weight", stored, rows)
         view, load = self.checkpoint.view, self.checkpoint.load
         return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
 
@@ -72,15 +69,20 @@ class Builder:
         self, name: str, outputs: int, inputs: int, bias: bool = False
     ) -> Projection:
         """A small projection that a choice hangs on, which we therefore never quantise."""
-        return self.column_parallel(name, outputs, inputs, bias, as_stored=True)
+        stored = self.matrices.view(f"{name}.weight", outputs, inputs)
+        weight = self.matrices.load(stored, as_stored=True)
+        return Projection(weight, self.checkpoint.take(f"{name}.bias", outputs) if bias else None)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
     ) -> Linear:
         """Projects the inputs in `part`, which gives this rank's partial sum."""
-        weight = columns(name, self.matrices.view(f"{name}.weight", outputs, inputs), part)
+        matrices, matrix = self.matrices, f"{name}.weight"
+        stored = matrices.view(matrix, outputs, inputs)
+        sharding.require_whole_groups(name, inputs, part, matrices.groups(matrix, stored))
+        weight = matrices.load_part(matrix, stored, columns=part)
         once = self.bias_once(f"{name}.bias", outputs) if bias else None
-        return self.backend.linear(Projection(self.matrices.load(weight), once, scale))
+        return self.backend.linear(Projection(weight, once, scale))
 
     def bias_once(self, name: str, *shape: int) -> Tensor | None:
         """A bias that is added before the ranks are summed, and so by one of them."""

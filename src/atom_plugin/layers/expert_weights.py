@@ -1,14 +1,16 @@
 """Reads this rank's slice of a layer's experts, in each layout that checkpoints use."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from atom_plugin.kernels.interface import ExpertWeights, Gating, Projection
 from atom_plugin.layers.builder import Builder, require_alike
-from atom_plugin.quantised import Weight, combine
-from atom_plugin.weights.matrices import columns
+from atom_plugin.quantised import Weight, combine, side_by_side
+from atom_plugin.weights.sharding import even_share
 
 _PARTS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PARTS = ("w1", "w3", "w2")
@@ -34,27 +36,21 @@ class ExpertReader:
         view, inner = self.build.matrices.view, self.inner
         both = view(gate_up, self.count, 2 * inner, self.hidden)
         parts = both[:, :inner], both[:, inner:], view(down, self.count, self.hidden, inner)
-        return _weights(gate_up, *self._own(down, *parts))
+        return _weights(gate_up, *self._own([gate_up, gate_up, down], parts))
 
     def interleaved(self, name: str, gating: Gating) -> ExpertWeights:
-        """GPT-OSS: fused and biased, with the gate's and up's outputs alternating."""
-        checkpoint, matrices = self.build.checkpoint, self.build.matrices
+        """GPT-OSS: biased, with the gate's and up's outputs alternating.
 
-        def matrix(part: str, outputs: int, inputs: int) -> Weight:
-            if matrices.scheme(f"{name}.{part}"):
-                return matrices.view(f"{name}.{part}", self.count, outputs, inputs)
-            return checkpoint.view(f"{name}.{part}", self.count, inputs, outputs).mT
-
-        both = matrix("gate_up_proj", 2 * self.inner, self.hidden)
-        down = matrix("down_proj", self.hidden, self.inner)
-        gate, up, down = self._own(name, both[:, ::2], both[:, 1::2], down)
-        biases = checkpoint.view(f"{name}.gate_up_proj_bias", self.count, 2 * self.inner)
-        gate_bias, up_bias = (
-            checkpoint.load(biases[:, i::2][:, self.build.share(self.inner)]) for i in (0, 1)
-        )
-        down_bias = self.build.bias_once(f"{name}.down_proj_bias", self.count, self.hidden)
-        parts = Projection(gate, gate_bias), Projection(up, up_bias), Projection(down, down_bias)
-        return ExpertWeights(*parts, gating)
+        OpenAI stores all the experts as one, and Quark stores them one by one.
+        """
+        if f"{name}.0.gate_up_proj.weight" not in self.build.matrices:
+            gate, up, down = self._interleaved(name, fused=True)
+            return ExpertWeights(gate, up, down, gating)
+        each = [self._interleaved(f"{name}.{expert}", fused=False) for expert in range(self.count)]
+        weights = _stacked(name, [[part.weight for part in expert] for expert in each])
+        biases = [[part.bias for part in parts] for parts in zip(*each, strict=True)]
+        gate, up, down = map(Projection, weights, map(_stacked_biases, biases))
+        return ExpertWeights(gate, up, down, gating)
 
     def can_join(self, routed: str, shared: str, count: int) -> bool:
         """Whether a shared MLP that is `count` experts wide can be run as that many more."""
@@ -72,17 +68,50 @@ class ExpertReader:
 
     def _plain(self, name: str, parts: tuple[str, str, str], count: int) -> list[list[Weight]]:
         view, width = self.build.matrices.view, count * self.inner
-        gate, up = (view(f"{name}.{part}.weight", width, self.hidden) for part in parts[:2])
-        down = view(f"{name}.{parts[2]}.weight", self.hidden, width)
-        return [self._own(name, gate, up, down, first) for first in range(0, width, self.inner)]
+        names = [f"{name}.{part}.weight" for part in parts]
+        gate, up = (view(each, width, self.hidden) for each in names[:2])
+        down = view(names[2], self.hidden, width)
+        return [self._own(names, [gate, up, down], first) for first in range(0, width, self.inner)]
 
-    def _own(
-        self, name: str, gate: Weight, up: Weight, down: Weight, first: int = 0
-    ) -> list[Weight]:
-        share = self.build.share(self.inner)
-        owned = slice(first + share.start, first + share.stop)
-        parts = gate[..., owned, :], up[..., owned, :], columns(name, down, owned)
-        return list(map(self.build.matrices.load, parts))
+    def _interleaved(self, name: str, fused: bool) -> list[Projection]:
+        """Of all the experts if they are `fused`, and otherwise of the one with this name."""
+        checkpoint, matrices = self.build.checkpoint, self.build.matrices
+        experts = [self.count] if fused else []
+        weight, bias = ("", "_bias") if fused else (".weight", ".bias")
+
+        def matrix(stored: str, outputs: int, inputs: int) -> Weight:
+            if fused and not matrices.scheme(stored):
+                return checkpoint.view(stored, *experts, inputs, outputs).mT
+            return matrices.view(stored, *experts, outputs, inputs)
+
+        names = [f"{name}.{part}_proj{weight}" for part in ("gate_up", "gate_up", "down")]
+        both = matrix(names[0], 2 * self.inner, self.hidden)
+        down = matrix(names[2], self.hidden, self.inner)
+        weights = self._own(names, [both[..., ::2, :], both[..., 1::2, :], down])
+        pairs = checkpoint.view(f"{name}.gate_up_proj{bias}", *experts, 2 * self.inner)
+        pairs = pairs.unflatten(-1, (-1, 2))
+        own = torch.cat([pairs[..., run, :] for run in self._share(names[2], down)], dim=-2)
+        down_bias = self.build.bias_once(f"{name}.down_proj{bias}", *experts, self.hidden)
+        return list(map(Projection, weights, [*map(checkpoint.load, own.unbind(-1)), down_bias]))
+
+    def _share(self, name: str, down: Weight) -> list[slice]:
+        tp_group, groups = self.build.tp_group, self.build.matrices.groups(name, down)
+        return even_share(name, self.inner, tp_group.rank, tp_group.size, groups)
+
+    def _own(self, names: Sequence[str], views: Sequence[Weight], first: int = 0) -> list[Weight]:
+        """This rank's part of a gate, an up and a down projection, from feature `first` on."""
+        load_gate, load_up, load_down = (
+            functools.partial(self.build.matrices.load_part, name, view)
+            for name, view in zip(names, views, strict=True)
+        )
+        share = self._share(names[2], views[2])
+        runs = [slice(first + run.start, first + run.stop) for run in share]
+        gates, ups = ([load(rows=run) for run in runs] for load in (load_gate, load_up))
+        downs = [load_down(columns=run) for run in runs]
+        if len(runs) == 1:  # Joining would copy them.
+            return [*gates, *ups, *downs]
+        by_rows = functools.partial(torch.cat, dim=-2)
+        return [combine(gates, by_rows), combine(ups, by_rows), side_by_side(downs)]
 
 
 def _stacked(name: str, experts: Sequence[Sequence[Weight]]) -> list[Weight]:
@@ -90,6 +119,11 @@ def _stacked(name: str, experts: Sequence[Sequence[Weight]]) -> list[Weight]:
     for part in parts:
         require_alike(f"the experts of {name}", part)
     return [combine(part, torch.stack) for part in parts]
+
+
+def _stacked_biases(biases: Sequence[Tensor | None]) -> Tensor | None:
+    held = [bias for bias in biases if bias is not None]
+    return torch.stack(held) if held else None
 
 
 def _weights(name: str, gate: Weight, up: Weight, down: Weight) -> ExpertWeights:

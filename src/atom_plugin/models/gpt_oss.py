@@ -20,9 +20,12 @@ class GptOss(Family):
         config.require(hidden_act_alpha=alpha)  # SGLang's spelling
         gating = Gating(alpha, config.get("swiglu_limit", 7.0), 1.0)
         reader = ExpertReader(self.build, count, self.hidden_size, config["intermediate_size"])
+        router = f"{name}.mlp.router"
+        if f"{router}.linear.weight" in self.build.matrices:  # as some of Quark's releases wrap it
+            router += ".linear"
         return MixtureOfExperts(
             self.build,
-            self.build.router_weights(f"{name}.mlp.router", count, self.hidden_size, bias=True),
+            self.build.router_weights(router, count, self.hidden_size, bias=True),
             Routing(config.either("num_experts_per_tok", "experts_per_token")),
             reader.interleaved(f"{name}.mlp.experts", gating),
         )

@@ -1,17 +1,17 @@
 """Hands out a checkpoint's matrices, quantised or not, so that no layer sees a format."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import AtomError, CheckpointError
+from atom_plugin.errors import CheckpointError
 from atom_plugin.quantised import Element, Quantised, Weight, to_int8
 from atom_plugin.weights.checkpoint import FLOATS, Checkpoint
 from atom_plugin.weights.formats import Format, Scheme
 
+ALL = slice(None)
 _INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
 _CODES = {Element.FP8: ("F8_E4M3",), Element.INT8: ("I8",), Element.FP4: ("U8",)}
 _FORMAT_NAMES = {Element.FP8: "fp8", Element.INT8: "int8", Element.FP4: "mxfp4"}
@@ -59,7 +59,7 @@ class Matrices:
             start += outputs
 
     def view(self, name: str, *shape: int) -> Weight:
-        """The matrix, still in its file. Cut it, its inputs with `columns`, and then `load` it."""
+        """The matrix, still in its file. `load_part` reads a rank's part of it."""
         if name in self._unfused:
             return self._unfused.pop(name)
         if (scheme := self.scheme(name)) is None:
@@ -74,6 +74,17 @@ class Matrices:
         return Quantised(
             scheme.element, codes, scales, scheme.group, dtype, scheme.input_quant, static
         )
+
+    def groups(self, name: str, view: Weight) -> list[int]:
+        """Once it is loaded, its inputs share scales in groups of these sizes."""
+        return view.groups if isinstance(view, Quantised) else []
+
+    def load_part(
+        self, name: str, view: Weight, rows: slice | list[int] = ALL, columns: slice = ALL
+    ) -> Weight:
+        """Of a linear layer or of experts. `columns` is as for `Quantised.columns`."""
+        part = view[..., rows, :]
+        return self.load(part[..., columns] if isinstance(part, Tensor) else part.columns(columns))
 
     def load(self, view: Weight, as_stored: bool = False) -> Weight:
         """`as_stored` exempts it from INT8 at load."""
@@ -158,20 +169,3 @@ class Matrices:
                 f"tensor {name} holds a scale that cannot be used: {scales.min()}"
             )
         return scales
-
-
-def columns(name: str, view: Weight, part: slice) -> Weight:
-    """Some of a matrix's inputs."""
-    if isinstance(view, Tensor):
-        return view[..., part]
-    for group in view.groups:
-        if part.start % group or (part.stop % group and part.stop != view.shape[-1]):
-            raise AtomError(
-                f"{name} is quantised in groups of {group}, which this tensor-parallel size would"
-                " split: choose a smaller one"
-            )
-    per_byte, scales = view.element.per_byte, view.scales
-    if view.group:
-        scales = scales[..., part.start // view.group : -(-part.stop // view.group)]
-    codes = view.codes[..., part.start // per_byte : part.stop // per_byte]
-    return dataclasses.replace(view, codes=codes, scales=scales)

@@ -1,7 +1,11 @@
 """Which part of a weight each rank holds."""
 
+import math
+from collections.abc import Sequence
+
 from atom_plugin.contract import AttentionSpec, TensorParallelGroup
 from atom_plugin.errors import AtomError
+from atom_plugin.weights.formats import GROUP_UNIT
 
 
 def share(total: int, rank: int, size: int, unit: int = 1) -> slice:
@@ -10,6 +14,33 @@ def share(total: int, rank: int, size: int, unit: int = 1) -> slice:
     if units < size:
         unit, units = 1, total
     return slice(units * rank // size * unit, min(units * (rank + 1) // size * unit, total))
+
+
+def even_share(name: str, total: int, rank: int, size: int, groups: Sequence[int]) -> list[slice]:
+    """A rank's part of a matrix's inputs, which are quantised in `groups`: one run, or two.
+
+    Where whole groups would leave the ranks uneven, and it evens them out, each takes a piece of a
+    spare group. That comes last, so its groups still start at multiples of their size.
+    """
+    unit = math.lcm(*groups)
+    whole, piece = divmod(total // size, unit)
+    fits = piece and unit % piece == 0 and piece % GROUP_UNIT == 0 and total % size == 0
+    if not (whole and fits and set(groups) == {unit}):
+        own = share(total, rank, size, unit)
+        require_whole_groups(name, total, own, groups)
+        return [own]
+    width = whole * unit
+    spare = size * width + rank * piece
+    return [slice(rank * width, (rank + 1) * width), slice(spare, spare + piece)]
+
+
+def require_whole_groups(name: str, total: int, part: slice, groups: Sequence[int]) -> None:
+    for group in groups:
+        if part.start % group or (part.stop % group and part.stop != total):
+            raise AtomError(
+                f"{name} is quantised in groups of {group}, which this tensor-parallel size would"
+                " split: choose a smaller one"
+            )
 
 
 def head_shares(heads: int, kv_heads: int, rank: int, size: int) -> tuple[slice, slice]:
