@@ -6,7 +6,6 @@ each is stood in for by torch code, behind the signature that AITER's source dec
 
 import ast
 import collections
-import enum
 import functools
 import importlib
 import importlib.util
@@ -36,7 +35,8 @@ def install():
     arch_info.get_arch, arch_info.is_fp4_avail = lambda: "gfx942", lambda: True
     arch_info.get_device = lambda: "MI350X"  # it picks the tiles, and only this one has MXFP4's
     sys.modules["aiter.ops.enum"] = ModuleType("aiter.ops.enum")  # a compiled module
-    sys.modules["aiter.ops.enum"].QuantType = enum.Enum("QuantType", "per_Token per_1x32 per_1x128")
+    sys.modules["aiter.ops.enum"].QuantType = moe.QuantType
+    sys.modules["aiter.ops.enum"].ActivationType = moe.ActivationType
     _load(kernels, "utils.device_info").get_num_sms = lambda: 1
     importlib.import_module("aiter.ops.triton.utils._triton").arch_info = arch_info
     for call, body in _STAND_INS.items():

@@ -33,3 +33,10 @@ def newer_aiter(called, monkeypatch):
     from tests.gpu import aiter_bypass
 
     aiter_bypass.as_newer_release(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def mxfp8_setting(monkeypatch):
+    """Building GPT-OSS's experts on AITER sets this, for the rest of the process."""
+    monkeypatch.setenv("AITER_BF16_FP8_MOE_BOUND", "")
+    monkeypatch.delenv("AITER_BF16_FP8_MOE_BOUND")

@@ -56,7 +56,7 @@ def test_routing_and_shuffled_experts_by_round_trip(called, dtype):
     check(cases.experts, backend, dtype, dtype, 5, 256, 128, 3, 2)
     routed = {moe_calls.SOFTMAX_ROUTING: 1, moe_calls.SIGMOID_ROUTING: 2}
     assert called == {**routed, shuffle_calls.WEIGHT: 2, moe_calls.FUSED_EXPERTS: 1}
-    with pytest.raises(Unsupported, match="no clamp"):
+    with pytest.raises(Unsupported, match="clamped as GPT-OSS"):
         cases.experts(backend, dtype, 5, 256, 128, 3, 2, CLAMPED)
 
 

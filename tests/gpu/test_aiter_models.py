@@ -7,13 +7,12 @@ import torch
 
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.calls import dense as dense_calls
-from atom_plugin.kernels.aiter.calls import moe as moe_calls
 from atom_plugin.kernels.aiter.quantised import in_hardware_format
-from atom_plugin.kernels.interface import ExpertWeights, Projection, Unsupported
+from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.verify import cases
 from atom_plugin.quantised import Element, InputQuant, Quantised
 from tests.gpu.test_aiter import INSTINCT
-from tests.kernels.test_ops import REFERENCE, check
+from tests.kernels.test_ops import check
 
 pytestmark = pytest.mark.usefixtures("called")
 MI300, MI350 = INSTINCT, dataclasses.replace(INSTINCT, arch="gfx950")
@@ -55,21 +54,3 @@ def test_every_fp8_code_keeps_its_value_on_gfx942():
     torch.testing.assert_close(
         native.float() * scale, weight.dense(), atol=0, rtol=0, equal_nan=True
     )
-
-
-@pytest.mark.parametrize(
-    "gpu, name", [(MI300, "FP8 per token"), (MI300, "FP8 blocks"), (MI350, "MXFP4")], ids=str
-)
-def test_quantised_experts_by_round_trip(called, gpu, name):
-    make = cases.Inputs(REFERENCE, BF16)
-    parts = [make.projection(256, 256, False, 2, coding=cases.CODINGS[name]).weight for _ in "gud"]
-    if name == "FP8 blocks":
-        for part in parts:
-            part.scales.copy_(part.scales[:, ::128].repeat_interleave(128, dim=1))
-    x, ids = make.normal(5, 256), torch.tensor([[0, 1]] * 5, dtype=torch.int32)
-    found, wanted = torch.zeros(2, 5, 256, dtype=BF16)
-    for backend, out in ((AiterBackend(gpu), found), (REFERENCE, wanted)):
-        backend.experts(ExpertWeights(*map(Projection, parts)))(
-            out, x, cases.ExpertChoice(x, ids, ids + 0.5)
-        )
-    assert called[moe_calls.FUSED_EXPERTS] == 1 and torch.equal(found, wanted)

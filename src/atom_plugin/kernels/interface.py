@@ -112,6 +112,7 @@ class ExpertWeights:
     down: Projection
     gating: Gating = SILU
     slots: int = 1  # how many each token gets, shared ones included. Kernels are chosen by it.
+    max_tokens: int = 1  # in a step. The self-check runs the kernels of every size up to this.
 
 
 class Norm(Protocol):

@@ -27,7 +27,9 @@ class MixtureOfExperts:
         self.input_proj = shared.input_proj if shared else None
         self._shared_out = build.buffer("shared expert", hidden if shared else 0)
         self._route = build.backend.router(router, routing)
-        self._experts = build.backend.experts(replace(experts, slots=routing.slots))
+        self._experts = build.backend.experts(
+            replace(experts, slots=routing.slots, max_tokens=build.limits.tokens)
+        )
         self._choice = ExpertChoice(
             build.buffer("expert scores", count, torch.float32),
             build.buffer("expert ids", routing.slots, torch.int32),

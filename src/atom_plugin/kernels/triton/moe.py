@@ -72,6 +72,11 @@ class TritonExperts:
             raise Unsupported("its experts have no GELU")
         self._gating, self._tile = weights.gating, tiles_for(gpu.arch).experts
         self._experts = torch.arange(len(down.weight) + 1, dtype=torch.int32, device=gpu.device)
+        self._most_in_small_tiles = SMALLEST_DOT * len(down.weight)  # of pairs
+        self.own_rounding = None
+        self.token_counts = [SMALLEST_DOT]
+        if (tokens := self._most_in_small_tiles // weights.slots + 1) <= weights.max_tokens:
+            self.token_counts.append(tokens)
 
     def __call__(self, out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
         (tokens, slots), (count, hidden, inner) = choice.ids.shape, self._down[0].weight.shape
@@ -85,7 +90,7 @@ class TritonExperts:
             out: Tensor, x: Tensor, matrix: Matrix, biases: Tensor | None, weights: Tensor | None
         ) -> None:
             x, tile = matrix.rounded(x, chosen), matrix.tile(self._tile)
-            rows = SMALLEST_DOT if len(pairs) <= SMALLEST_DOT * count else tile.rows
+            rows = SMALLEST_DOT if len(pairs) <= self._most_in_small_tiles else tile.rows
             kernels.project_pairs[len(pairs) // rows + count, cdiv(matrix.outputs, tile.columns)](
                 out,
                 x,

@@ -28,6 +28,8 @@ from atom_plugin.quantised import Quantised, Weight
 
 _CHECKED_IN = {"attention": attention_check, "indexer": attention_check, "experts": experts_check}
 _BUG_REPORT = "`atom-plugin check-kernels` prints what a bug report needs"
+# Some of AITER's assertions call abort(), which nothing can catch.
+_LAST_WORDS = "atom: checking aiter's %s. If the process dies here, set ATOM_BACKEND=triton"
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class CheckedBackend(Backend):
             except Unsupported as reason:
                 passed_over.append(f"{backend.name}: {reason}")
                 continue
+            if backend.name == "aiter" and self.device.type == "cuda":
+                logger.info(_LAST_WORDS, problem)
             fault = self._fault(kind, op, arguments)
             if fault is None:
                 self.choices[problem] = KernelChoice(backend, tuple(passed_over))

@@ -36,5 +36,9 @@ def normal(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
 
 
+def allowed_error(dtype: torch.dtype) -> float:
+    return cases.TOLERANCE[dtype] * _MARGIN
+
+
 def excess(found: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.dtype) -> float:
-    return cases.error(found, wanted) / (cases.TOLERANCE[dtype] * _MARGIN)
+    return cases.error(found, wanted) / allowed_error(dtype)

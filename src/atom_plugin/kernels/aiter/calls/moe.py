@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from atom_plugin.kernels.aiter.calls import Call, import_failure
+from atom_plugin.kernels.aiter.calls import Call
 from atom_plugin.kernels.interface import Unsupported
 
 SOFTMAX_ROUTING = Call(
@@ -18,17 +18,29 @@ SIGMOID_ROUTING = Call(
     " routed_scaling_factor",
 )
 FUSED_EXPERTS = Call("aiter.fused_moe", "fused_moe", "hidden_states w1 w2 topk_weight topk_ids")
-QUANTISED_EXPERTS = Call(
-    FUSED_EXPERTS.module,
-    FUSED_EXPERTS.name,
-    f"{FUSED_EXPERTS.keywords} quant_type w1_scale w2_scale",
-)
+INTERLEAVED_WEIGHT = Call("aiter.ops.shuffle", "shuffle_weight_a16w4", "src NLane gate_up")
+INTERLEAVED_SCALES = Call("aiter.ops.shuffle", "shuffle_scale_a16w4", "src experts_cnt gate_up")
+# Never called. The releases that have it also have tiles for widths that PyPI's must pad.
+NARROW_TILES = Call("aiter.ops.flydsl.moe_kernels", "pick_flydsl_stage2_tile_k", "inter_dim")
 
 
-def quantisation_type(name: str) -> Any:
-    if failure := import_failure("aiter.ops.enum"):
-        raise Unsupported(failure)
-    found = getattr(importlib.import_module("aiter.ops.enum").QuantType, name, None)
+def fused_experts_with(*keywords: str) -> Call:
+    """Which further keywords it gets depends on the format, and on the release."""
+    every = dict.fromkeys([*FUSED_EXPERTS.keywords.split(), *keywords])
+    return Call(FUSED_EXPERTS.module, FUSED_EXPERTS.name, " ".join(every))
+
+
+def is_present(call: Call) -> bool:
+    try:
+        call.find()
+    except Unsupported:
+        return False
+    return True
+
+
+def enum_member(enum: str, name: str) -> Any:
+    """Such as `QuantType.per_Token`."""
+    found = getattr(getattr(importlib.import_module("aiter.ops.enum"), enum, None), name, None)
     if found is None:
-        raise Unsupported(f"QuantType has no {name}")
+        raise Unsupported(f"it has no {enum}.{name}")
     return found
