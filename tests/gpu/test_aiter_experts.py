@@ -20,12 +20,19 @@ from atom_plugin.kernels.interface import (
     Routing,
     Unsupported,
 )
+from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify import cases, experts_check
+from atom_plugin.kernels.verify.checked import CheckedBackend
 from atom_plugin.kernels.verify.measure import REFERENCE, mapped, normal
 from atom_plugin.weights.sharding import even_share
 from tests.gpu import aiter_bypass
 from tests.gpu.expert_formats import BF16, CODINGS, MI300, MI350, meta_experts, random_experts
+from tests.gpu.graphs.recorder import Graph
 from tests.kernels.test_ops import check
+from tests.models.families import edit_config
+from tests.quantised import with_compressed_tensors
+from tests.quantised.test_formats import write_gpt_oss
+from tests.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("called")
 
@@ -198,3 +205,52 @@ def test_a_long_step_is_routed_by_the_kernel_that_was_checked():
 def test_a_routing_that_would_abort_the_process_is_left_to_triton():
     with pytest.raises(Unsupported, match="1, 2, 4 or 8 groups"):
         cases.router(AiterBackend(MI300), BF16, 3, 32, 48, sigmoid(48, 1, n_group=3, topk_group=2))
+
+
+@pytest.mark.parametrize("format", ["FP8 blocks", "GPT-OSS"])
+def test_routing_and_experts_replay_from_a_graph(release, format):
+    backend, make = AiterBackend(MI350), cases.Inputs(REFERENCE, BF16)
+    route = backend.router(make.projection(4, 320, bias=True), Routing(2, shared=1))
+    experts = backend.experts(random_experts(format, 320, 96, count=5, slots=3))
+    x, out = make.normal(2, 320), make.normal(2, 320)
+    choice = ExpertChoice(torch.zeros(2, 4), torch.zeros(2, 3).int(), torch.zeros(2, 3))
+
+    def step():
+        route(choice, x)
+        experts(out, x, choice)
+
+    graph = Graph()
+    with graph.capture():
+        step()
+    x.copy_(make.normal(2, 320))
+    graph.replay()
+    replayed = out.clone()
+    step()
+    assert torch.equal(replayed, out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_a_checkpoints_experts_load_on_to_fused_moe(newer_aiter, tmp_path, family):
+    """Layer by layer, since in a whole model a last bit can change a later choice of experts."""
+    if family == "gpt_oss":
+        edit_config(write_gpt_oss(tmp_path), swiglu_limit=7.0)
+    else:
+        with_compressed_tensors.write(tmp_path, family, "FP8_BLOCK")
+    checked, errors = CheckedBackend([AiterBackend(MI350)], MI350, forced=True), []
+
+    class Comparing(ReferenceBackend):
+        def experts(self, weights):
+            fused, reference = checked.experts(weights), super().experts(weights)
+
+            def both(out, x, choice):
+                fused(found := torch.empty_like(out), x, choice)
+                reference(out, x, choice)
+                errors.append(cases.error([found], [out]))
+
+            return both
+
+    Runner(tmp_path, Comparing(), BF16, context=16, sequences=2).logits(range(5, 17))
+    (problem,) = checked.choices
+    assert "max_tokens=32" in problem
+    assert errors and max(errors) <= cases.TOLERANCE[BF16]
