@@ -26,6 +26,7 @@ from atom_plugin.kernels.interface import (
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.latent_kernels import list_slots
+from atom_plugin.kernels.triton.quantiser import Quantiser, ScaleLayout
 from atom_plugin.kernels.verify.cases import CODINGS
 from atom_plugin.quantised import Element, Quantised
 
@@ -85,8 +86,21 @@ def launch_quantised(gpu, dtype):
             return Projection(Quantised(coding.element, codes, scales, *how))
 
         backend.linear(matrix(6144, 6144))(x, x)
+        launch_quantiser(gpu, coding, x)
         gate, down = matrix(32, 512, 6144), matrix(32, 6144, 512)
         backend.experts(ExpertWeights(gate, gate, down))(x, x, choice)
+
+
+def launch_quantiser(gpu, coding, x):
+    fp8 = torch.float8_e4m3fnuz if gpu.arch == "gfx942" else torch.float8_e4m3fn
+    dtype = {Element.FP8: fp8, Element.INT8: torch.int8, Element.FP4: torch.uint8}[coding.element]
+    layout = {None: ScaleLayout.BY_ROW, 128: ScaleLayout.BY_GROUP, 32: ScaleLayout.TILED}
+    static = meta(torch.float32) if coding.static else None
+    quantiser = Quantiser(coding.input_quant, dtype, layout[coding.group], static)
+    quantiser(x)
+    for width in (6144, 16384):
+        rows = meta(x.dtype, 512, width)
+        quantiser.norm(rows[0], 1e-6)(rows, rows, rows)
 
 
 def launch_everything(gpu, dtype, model):

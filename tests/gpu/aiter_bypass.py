@@ -16,10 +16,12 @@ from types import ModuleType
 
 from tests.gpu import interpreter
 from tests.gpu.graphs import recorder
-from tests.gpu.stand_ins import attention, dense, moe, shuffle
+from tests.gpu.stand_ins import attention, dense, gemms, moe, shuffle
 
 native_calls = collections.Counter()
-_STAND_INS = attention.STAND_INS | dense.STAND_INS | moe.STAND_INS | shuffle.STAND_INS
+_STAND_INS = (
+    attention.STAND_INS | dense.STAND_INS | gemms.STAND_INS | moe.STAND_INS | shuffle.STAND_INS
+)
 
 
 @functools.cache

@@ -43,9 +43,13 @@ def test_native_calls_fit_their_declared_signatures(called, dtype, tokens):
     check(cases.norm, backend, dtype, dtype, tokens, 64, True)
     for gated in (False, True):
         check(cases.linear, backend, dtype, dtype, tokens, 64, 48, True, gated)
-    assert called == (
-        {dense_calls.ADD_NORM: 1, dense_calls.GEMM: 2, dense_calls.SILU_GATE: 1} if tokens else {}
-    )
+    once = dict.fromkeys([dense_calls.ADD_NORM, dense_calls.GEMM_TUNING, dense_calls.SILU_GATE], 1)
+    assert called == ({**once, dense_calls.GEMM: 2} if tokens else {})
+
+
+def test_a_product_that_aiter_would_leave_to_torch_needs_no_copy(called):
+    check(cases.linear, AiterBackend(INSTINCT), torch.bfloat16, torch.bfloat16, 9, 64, 48, True)
+    assert set(called) == {dense_calls.GEMM_TUNING}
 
 
 @each_16_bit

@@ -21,7 +21,7 @@ KERNELS = {
         "keep_best",
         "list_slots",
     },
-    "quantised": {"round_rows", "project", "project_pairs"},
+    "quantised": {"round_rows", "quantise", "project", "project_pairs"},
 }
 
 

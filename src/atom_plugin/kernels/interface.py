@@ -220,7 +220,7 @@ class Backend:
         """RMS norm, or with a bias a layer norm. Its gain is `weight + weight_offset`, in fp32."""
         raise Unsupported("no such op")
 
-    def norm_before(self, linear: Linear, weight: Tensor, eps: float) -> Norm:
+    def quantising_norm(self, linear: Linear, weight: Tensor, eps: float) -> Norm:
         """An RMS norm of whole rows that `linear` reads next, and so may quantise for it too."""
         return self.norm(weight, eps)
 

@@ -15,7 +15,7 @@ class RmsNorm:
     def feeds(self, linear: Linear | None) -> None:
         """Says that `linear` always reads the whole result, before anything changes it."""
         if linear and self.is_plain:
-            self._op = self._backend.norm_before(linear, self.weight, self.eps)
+            self._op = self._backend.quantising_norm(linear, self.weight, self.eps)
 
     def __call__(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
         self._op(out, x, residual)

@@ -16,6 +16,12 @@ def _gemm(A, B, bias, otype):
     return F.linear(A.float(), B.float(), None if bias is None else bias.float()).to(otype)
 
 
+def _gemm_tuning(M, N, K, bias, dtype, otype):
+    """With no tuned row, it has a skinny kernel for the smallest products."""
+    assert dtype == otype in ("torch.bfloat16", "torch.float16") and isinstance(bias, bool)
+    return {"libtype": "skinny" if M <= 8 and N <= 304 and K <= 5120 else "torch"}
+
+
 def _silu_gate(out, input):
     require_dense_16_bit(out, input)
     gate, up = input.float().chunk(2, -1)
@@ -25,5 +31,6 @@ def _silu_gate(out, input):
 STAND_INS = {
     dense_calls.ADD_NORM: _add_norm,
     dense_calls.GEMM: _gemm,
+    dense_calls.GEMM_TUNING: _gemm_tuning,
     dense_calls.SILU_GATE: _silu_gate,
 }

@@ -1,7 +1,5 @@
 """The AITER back end's factories. Selection takes what they do not cover to Triton."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -11,8 +9,8 @@ from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.attention import AiterAttention
 from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.aiter.latent import AiterLatentAttention
+from atom_plugin.kernels.aiter.linear import SiluGated, linear_for
 from atom_plugin.kernels.aiter.moe import AiterExperts, AiterRouter
-from atom_plugin.kernels.aiter.quantised import QuantisedGemm
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     SILU,
@@ -23,7 +21,8 @@ from atom_plugin.kernels.interface import (
     Unsupported,
 )
 from atom_plugin.kernels.triton.backend import TritonBackend, side_by_side
-from atom_plugin.quantised import Quantised
+
+_WIDEST_QUANTISING_NORM = 16384
 
 
 class AiterBackend(interface.Backend):
@@ -59,14 +58,19 @@ class AiterBackend(interface.Backend):
 
         return norm
 
+    def quantising_norm(
+        self, linear: interface.Linear, weight: Tensor, eps: float
+    ) -> interface.Norm:
+        quantiser = getattr(linear, "quantiser", None)
+        if quantiser is None:
+            return self.norm(weight, eps)
+        if len(weight) > _WIDEST_QUANTISING_NORM:
+            raise Unsupported(f"rows of {len(weight)} do not fit in registers")
+        return quantiser.norm(weight.to(self.device).contiguous(), eps)
+
     def linear(self, projection: Projection) -> interface.Linear:
-        project = _gemm(projection, self._gpu)
-
-        def linear(out: Tensor, x: Tensor) -> None:
-            if x.shape[0]:
-                out.copy_(project(x))
-
-        return linear
+        _require_native(self.isa, projection.weight.dtype)
+        return linear_for(projection, self._gpu)
 
     def gated_linear(
         self, gate: Projection, up: Projection, gating: Gating = SILU
@@ -74,16 +78,7 @@ class AiterBackend(interface.Backend):
         _require_native(self.isa, gate.weight.dtype)
         if gating != SILU:
             raise Unsupported("only its SiLU gate is used")
-        silu_gate = dense_calls.SILU_GATE.find()
-        project = _gemm(side_by_side(gate, up), self._gpu)
-
-        def gated_linear(out: Tensor, x: Tensor) -> None:
-            if x.shape[0]:
-                dense = out.contiguous()
-                silu_gate(out=dense, input=project(x))
-                out.copy_(dense)  # nothing, when they are one tensor
-
-        return gated_linear
+        return SiluGated(linear_for(side_by_side(gate, up), self._gpu))
 
     def router(self, projection: Projection, routing: Routing) -> interface.Router:
         _require_native(self.isa, projection.weight.dtype)
@@ -99,18 +94,6 @@ class AiterBackend(interface.Backend):
         if spec.latent is not None and sinks is None:
             return AiterLatentAttention(spec, self._gpu)
         return AiterAttention(spec, self._gpu, sinks)
-
-
-def _gemm(projection: Projection, gpu: Gpu) -> Callable[[Tensor], Tensor]:
-    _require_native(gpu.arch, projection.weight.dtype)
-    if projection.scale != 1:
-        raise Unsupported("its GEMM does not scale its output")
-    if isinstance(projection.weight, Quantised):
-        return QuantisedGemm(projection, projection.weight, gpu)
-    # AITER picks among assembly, skinny and hipBLASLt kernels by shape.
-    gemm, weight = dense_calls.GEMM.find(), projection.weight.to(gpu.device).contiguous()
-    bias = None if projection.bias is None else projection.bias.to(gpu.device)
-    return lambda x: gemm(A=x.contiguous(), B=weight, bias=bias, otype=x.dtype)
 
 
 def _require_native(arch: str, dtype: torch.dtype) -> None:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Projection, Unsupported
+from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.triton.matrix import round_rows
 from atom_plugin.quantised import Element, InputQuant, Quantised
 
@@ -40,36 +39,3 @@ def on_fp4_grid(x: Tensor) -> Tensor:
     rounded = x.new_empty(x.shape)
     round_rows(rounded, x, InputQuant(Element.FP4, 32), None)
     return rounded
-
-
-class QuantisedGemm:
-    def __init__(self, projection: Projection, weight: Quantised, gpu: Gpu) -> None:
-        self._codes, self._scales = in_hardware_format(weight, gpu)
-        self._rounding, self._is_fp4 = weight.input_quant, weight.element is Element.FP4
-        if weight.group and (weight.input_scales is not None or weight.shape[1] % weight.group):
-            raise Unsupported("its grouped products take whole groups, with dynamic scales")
-        static = weight.input_scale
-        self._static = None if static is None else static.to(gpu.device)
-        self._bias = None if projection.bias is None else projection.bias.to(gpu.device)
-        if self._is_fp4:
-            self._gemm, self._to_fp4 = (
-                dense_calls.MXFP4_GEMM.find(),
-                dense_calls.MXFP4_ROUNDING.find(),
-            )
-        else:
-            self._gemm = (
-                dense_calls.BLOCK_GEMM if weight.group else dense_calls.CHANNEL_GEMM
-            ).find()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._is_fp4:
-            codes, scales = self._to_fp4(x=on_fp4_grid(x))
-            named = {"x_scales": scales, "w_scales": self._scales}
-        else:
-            codes = x.new_empty(x.shape, dtype=self._codes.dtype)
-            scales = self._scales.new_empty((len(x), self._scales.shape[1]))
-            assert self._rounding
-            round_rows(codes, x, self._rounding, self._static, out_scales=scales)
-            named = {"x_scale": scales, "w_scale": self._scales}
-        out = self._gemm(x=codes, w=self._codes, dtype=x.dtype, **named)
-        return out if self._bias is None else out.add_(self._bias)

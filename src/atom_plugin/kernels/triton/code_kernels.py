@@ -33,7 +33,7 @@ def _exponent_of(x, CARRY: tl.constexpr):
 
 
 @triton.jit
-def _nearest(x, GRID: tl.constexpr):
+def nearest(x, GRID: tl.constexpr):
     """GRID is an `Element`'s value. NaN stays NaN."""
     x = tl.where(x > GRID[1], GRID[1], tl.where(x < GRID[0], GRID[0], x))
     rounder = tl.maximum(_exponent_of(x, 0), GRID[2]) * (GRID[3] * 12582912.0)  # 1.5 * 2^23
@@ -42,7 +42,7 @@ def _nearest(x, GRID: tl.constexpr):
 
 @triton.jit
 def encode_fp8(x):
-    size = _nearest(tl.abs(x), (-448.0, 448.0, 0.015625, 0.125))
+    size = nearest(tl.abs(x), (-448.0, 448.0, 0.015625, 0.125))
     bits = (size * 0.00390625).to(tl.float16).to(tl.uint16, bitcast=True) >> 7
     return tl.where(x != x, 0x7F, bits | tl.where(x < 0, 0x80, 0)).to(tl.uint8)
 
@@ -93,14 +93,31 @@ def multiply(
 
 
 @triton.jit
+def dynamic_scales(
+    value,
+    GRID: tl.constexpr,
+    IS_FP4: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    GROUPS: tl.constexpr,
+):
+    """One for each row of `value`, as `InputQuant` sets them."""
+    scale = tl.max(tl.abs(value), 1)
+    if IS_FP4:
+        scale = _exponent_of(scale, 1 << 21) * 0.25
+    else:
+        scale = tl.div_rn(scale, tl.full((GROUPS,), (GRID[1] - GRID[0]) / 2, tl.float32))
+    if POWER_OF_TWO:
+        scale = _exponent_of(scale, (1 << 23) - 1)
+    return tl.maximum(scale, tl.full((GROUPS,), 1.1754943508222875e-38, tl.float32))
+
+
+@triton.jit
 def round_rows(
     out,
-    out_scales,
     x,
     static_scales,
     experts,
     x_stride,
-    gain,
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -110,10 +127,7 @@ def round_rows(
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """`Rounding.apply`, for some groups of one row of `out`, which has COPIES for each of x's.
-
-    Given `out_scales`, it stores the codes' values times `gain`, and their scales apart.
-    """
+    """`InputQuant.apply`, for some groups of one row of `out`, which has COPIES for each of x's."""
     row = tl.program_id(0).to(tl.int64)
     group, within = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS), tl.arange(0, COLUMNS)[None, :]
     feature = group[:, None] * GROUP + within
@@ -124,18 +138,6 @@ def round_rows(
             static_scales += tl.load(experts + row)
         scale = tl.load(static_scales + group * 0)
     else:
-        scale = tl.max(tl.abs(value), 1)
-        if IS_FP4:
-            scale = _exponent_of(scale, 1 << 21) * 0.25
-        else:
-            scale = tl.div_rn(scale, tl.full((GROUPS,), (GRID[1] - GRID[0]) / 2, tl.float32))
-        if POWER_OF_TWO:
-            scale = _exponent_of(scale, (1 << 23) - 1)
-        scale = tl.maximum(scale, tl.full((GROUPS,), 1.1754943508222875e-38, tl.float32))
-    value = _nearest(tl.div_rn(value, tl.broadcast_to(scale[:, None], value.shape)), GRID)
-    if out_scales is None:
-        tl.store(out + row * WIDTH + feature, value * scale[:, None], inside)
-    else:
-        count: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-        tl.store(out + row * WIDTH + feature, value * gain, inside)
-        tl.store(out_scales + row * count + group, scale / gain, group < count)
+        scale = dynamic_scales(value, GRID, IS_FP4, POWER_OF_TWO, GROUPS)
+    value = nearest(tl.div_rn(value, tl.broadcast_to(scale[:, None], value.shape)), GRID)
+    tl.store(out + row * WIDTH + feature, value * scale[:, None], inside)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -90,21 +89,17 @@ def round_rows(
     input_quant: InputQuant,
     static_scales: Tensor | None,
     experts: Tensor | None = None,
-    out_scales: Tensor | None = None,
 ) -> None:
     width = x.shape[1]
     group = input_quant.group or width
     columns = next_power_of_2(group)
     groups = max(1, _ELEMENTS // columns)
-    gain = 0.5 if out.dtype == torch.float8_e4m3fnuz else 1.0  # its values are half of OCP's
     code_kernels.round_rows[len(out), cdiv(width, group * groups)](
         out,
-        out_scales,
         x,
         static_scales,
         experts,
         x.stride(0),
-        gain,
         COPIES=len(out) // len(x),
         WIDTH=width,
         GROUP=group,

@@ -51,6 +51,13 @@ class CheckedBackend(Backend):
     ) -> interface.Norm:
         return self._choose("norm", weight, eps, bias, weight_offset)
 
+    def quantising_norm(
+        self, linear: interface.Linear, weight: Tensor, eps: float
+    ) -> interface.Norm:
+        if getattr(linear, "quantiser", None) is None:
+            return self.norm(weight, eps)
+        return self._choose("quantising_norm", linear, weight, eps)
+
     def linear(self, projection: Projection) -> interface.Linear:
         return self._choose("linear", projection)
 
@@ -136,6 +143,8 @@ def _describe(argument: Any) -> str:
         )
     if isinstance(argument, Tensor):
         return f"{str(argument.dtype).removeprefix('torch.')}{list(argument.shape)}"
+    if quantiser := getattr(argument, "quantiser", None):
+        return str(quantiser)
     if is_dataclass(argument):
         names = (field.name for field in fields(argument) if field.repr)
         return ", ".join(f"{name}={_describe(getattr(argument, name))}" for name in names)

@@ -4,6 +4,8 @@ Each check takes the op and what its factory was given, and returns the error as
 what is allowed. The reference runs on the CPU, so that a fault of the GPU's cannot cancel out.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,22 @@ def norm(
 
     wanted = run(REFERENCE.norm(weight.cpu(), eps, moved(bias, CPU), weight_offset), CPU)
     return excess(run(op, gpu.device), wanted, weight.dtype)
+
+
+def quantising_norm(op: interface.Norm, gpu: Gpu, linear: Any, weight: Tensor, eps: float) -> float:
+    """`linear` has been checked. Its second call on a result has to quantise that itself."""
+
+    def run(norm: interface.Norm, device: torch.device) -> list[Tensor]:
+        plain, added, x, residual = normal(weight.dtype, 4, ROWS[-1], len(weight)).to(device)
+        norm(plain, x)
+        norm(added, x, residual)
+        return [plain, residual, added]
+
+    found, wanted = run(op, gpu.device), run(REFERENCE.norm(weight.cpu(), eps), CPU)
+    fused, apart = found[-1].new_zeros((2, ROWS[-1], linear.outputs))
+    linear(fused, found[-1])
+    linear(apart, found[-1])
+    return excess([*found, fused], [*wanted, apart], weight.dtype)
 
 
 def linear(op: interface.Linear, gpu: Gpu, projection: Projection) -> float:
@@ -81,7 +99,7 @@ def vocabulary(
     embedded = wanted.to(gpu.device, copy=True)
     op.embed(embedded, token_ids.to(gpu.device))
     reference.embed(wanted, token_ids)
-    logits = _project(op.logits, reference.logits, gpu, table, torch.float32)
+    logits = _project(op.logits, reference.logits, gpu, table, torch.float32, tuned=False)
     return max(logits, excess([embedded], [wanted], table.dtype))
 
 
@@ -100,12 +118,23 @@ def sample(op: interface.Sampler, device: torch.device) -> list[Tensor]:
 
 
 def _project(
-    op: interface.Linear, reference: interface.Linear, gpu: Gpu, weight: Weight, dtype: torch.dtype
+    op: interface.Linear,
+    reference: interface.Linear,
+    gpu: Gpu,
+    weight: Weight,
+    dtype: torch.dtype,
+    tuned: bool = True,  # its kernel depends on the number of rows
 ) -> float:
     x = normal(weight.dtype, ROWS[-1], weight.shape[1])
     wanted = torch.empty(len(x), len(weight), dtype=dtype)
     reference(wanted, x)
-    found = [torch.zeros_like(wanted[:rows], device=gpu.device) for rows in ROWS]
-    for out in found:
-        op(out, x[: len(out)].to(gpu.device))
-    return excess(found, [wanted[:rows] for rows in ROWS], weight.dtype)
+    x, worst = x.to(gpu.device), 0.0
+    for rows in ROWS:
+        op(out := x.new_zeros((rows, len(weight)), dtype=dtype), x[:rows])
+        worst = max(worst, excess([out], [wanted[:rows]], weight.dtype))
+    # A large batch and a prompt get other kernels again. Copies spare the reference their rows.
+    for copies in {gpu.compute_units // 32, gpu.compute_units // 2} - {0} if tuned else ():
+        out = x.new_zeros((copies, *wanted.shape), dtype=dtype)
+        op(out.flatten(0, 1), x.repeat(copies, 1))
+        worst = max(worst, excess(out.aminmax(dim=0), [wanted, wanted], weight.dtype))
+    return worst
