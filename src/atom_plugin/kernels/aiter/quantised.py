@@ -5,8 +5,7 @@ from torch import Tensor
 
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Unsupported
-from atom_plugin.kernels.triton.matrix import round_rows
-from atom_plugin.quantised import Element, InputQuant, Quantised
+from atom_plugin.quantised import Element, Quantised
 
 BLOCK = 128
 
@@ -32,10 +31,3 @@ def in_hardware_format(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
     broken = (codes & 0x7F) == 0x7F
     codes = codes.masked_fill(codes == 0x80, 0).masked_fill_(broken, 0x80)
     return codes.view(torch.float8_e4m3fnuz), scales * 2
-
-
-def on_fp4_grid(x: Tensor) -> Tensor:
-    """Some AITER releases round ties away from zero, unlike the format. This leaves them none."""
-    rounded = x.new_empty(x.shape)
-    round_rows(rounded, x, InputQuant(Element.FP4, 32), None)
-    return rounded
