@@ -8,9 +8,12 @@ from tests.e2e import scheduling_checks as checks
 from tests.e2e.server import Server
 
 
-def test_preemption_changes_no_bit(server, pressured_server):
-    requests = checks.mixed_requests(64)
-    pressured = checks.generate_under_pressure(pressured_server, requests, preemptions=50)
+@pytest.mark.parametrize(
+    "count, preemptions", [(20, 8), pytest.param(64, 50, marks=pytest.mark.slow)]
+)
+def test_preemption_changes_no_bit(server, pressured_server, count, preemptions):
+    requests = checks.mixed_requests(count)
+    pressured = checks.generate_under_pressure(pressured_server, requests, preemptions)
     zeroed = server.metrics()[checks.ZEROED]
     assert pressured == server.generate_together(requests)
     assert server.metrics()[checks.ZEROED] == zeroed
