@@ -37,6 +37,7 @@ def schedulers():
 ALONE = {
     "roofline": roofline.main,
     "perplexity": lambda: perplexity.main(LARGER),
+    "formats": lambda: perplexity.at_load(SMOLLM),
     "memory": memory.main,
     "scaling": scaling.main,
     "sparse": sparse.main,

@@ -1,4 +1,4 @@
-"""INT8 at load against llama.cpp's Q8_0: perplexity on the same tokens of Python's manual."""
+"""Perplexity on Python's manual: of each format at load, and of INT8 against llama.cpp's Q8_0."""
 
 import math
 import pydoc_data.topics
@@ -15,11 +15,12 @@ from ci.bench.contenders import ENVS, gguf
 from tests.runner import Runner
 
 CHUNKS, LENGTH = 12, 512
+INT8 = {"quant_method": "atom_int8"}
 
 
-def ours(model, tokens, method):
+def ours(model, tokens, **changes):
     """As llama-perplexity does, it scores the second half of each chunk."""
-    fields = read_fields(model) | {"quantization_config": method}
+    fields = read_fields(model) | changes
     runner, losses = Runner(model, CpuBackend(), torch.bfloat16, LENGTH, 1, fields=fields), []
     for chunk in torch.tensor(tokens[: CHUNKS * LENGTH]).split(LENGTH):
         runner.reset()
@@ -38,12 +39,25 @@ def llama_cpp(model, text, dtype):
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr)[1])
 
 
+def manual():
+    """Only its words, which any two tokenizers are sure to cut alike."""
+    words = re.findall(r"[A-Za-z]+[.,]?", " ".join(pydoc_data.topics.topics.values()))
+    return " ".join(words)[:60_000]
+
+
 def main(model):
-    # Only words, which both tokenizers are sure to cut alike.
-    text = " ".join(re.findall(r"[A-Za-z]+[.,]?", " ".join(pydoc_data.topics.topics.values())))[
-        :60_000
-    ]
+    text = manual()
     tokens = AutoTokenizer.from_pretrained(model).encode(text)
-    int8, bf16 = (ours(model, tokens, method) for method in ({"quant_method": "atom_int8"}, None))
+    int8, bf16 = ours(model, tokens, quantization_config=INT8), ours(model, tokens)
     print(f"Perplexity: ours {int8:.3f} in INT8 and {bf16:.3f} in bf16;", end=" ")
     print(f"llama.cpp {llama_cpp(model, text, 'q8_0'):.3f} in Q8_0.")
+
+
+def at_load(model):
+    """Each format that we quantise to."""
+    tokens = AutoTokenizer.from_pretrained(model).encode(manual())
+    cases = {"bf16": {}, "atom_int8": {"quantization_config": INT8}}
+    for name in ("ptpc_fp8", "per_block_fp8", "mxfp8", "mxfp4"):
+        cases[name] = {"online_quant_config": {"global_quant_config": name}}
+    for name, fields in cases.items():
+        print(f"Perplexity in {name}: {ours(model, tokens, **fields):.2f}", flush=True)

@@ -46,11 +46,13 @@ class InputQuant:
         """The fp32 values that [tokens, features] are rounded to."""
         width = x.shape[1]
         groups = _grouped(x.float(), self.group or width)
-        scales = self._scales(groups) if static_scale is None else static_scale
+        scales = static_scale
+        if scales is None:
+            scales = self.scales_for(groups.abs().amax(-1, keepdim=True))
         return (self.element.nearest(groups / scales) * scales).flatten(1)[:, :width]
 
-    def _scales(self, groups: Tensor) -> Tensor:
-        peaks = groups.abs().amax(-1, keepdim=True)
+    def scales_for(self, peaks: Tensor) -> Tensor:
+        """Of groups whose largest magnitudes are these, in fp32."""
         if self.element is Element.FP4:  # Quark's rule: the peak is first rounded to FP4's digits
             scales = _exponent_of(peaks, carry=1 << 21) / 4
         else:

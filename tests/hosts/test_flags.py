@@ -9,6 +9,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts.flags import FlagTable, NoEffect
 from tests.conftest import HOST
 from tests.hosts.forks import logged, starter
+from tests.hosts.quantised_configs import AWQ, FP8, GPT2, LLAMA, quantised
 
 # As in AMD's recipes for ROCm/ATOM.
 RECIPE = {
@@ -70,10 +71,41 @@ def test_the_variables_of_amds_plugin_get_one_line(in_host, llama):
     assert "no effect: ATOM_V4_BACKEND, ATOM_USE_TRITON_MOE" in line
 
 
-def test_quantisation_in_the_spelling_of_amds_plugin_is_refused(in_host, llama):
-    extra = shlex.quote(json.dumps({"online_quant_config": {"global_quant_config": "ptpc_fp8"}}))
-    with pytest.raises(AtomError, match=f"drop online_quant_config from {starter().EXTRAS}"):
-        in_host(_log_of_start, llama, f"{starter().EXTRAS} {extra}")
+def _online_config_and_log(model, flags):
+    with logged() as lines:
+        return starter().served_model(model, flags)[0].get("online_quant_config"), lines
+
+
+def asking_for(online, **others):
+    return (
+        f"{starter().EXTRAS} {shlex.quote(json.dumps({'online_quant_config': online, **others}))}"
+    )
+
+
+ONLINE = {"global_quant_config": "ptpc_fp8", "exclude_layer": ["lm_head"]}
+
+
+@pytest.mark.parametrize("machine", ["in_host", "on_rocm"])
+def test_quantisation_at_load_reaches_our_model(request, machine, tmp_path):
+    run, model = request.getfixturevalue(machine), quantised(tmp_path, LLAMA, FP8)
+    assert run(_online_config_and_log, model, asking_for(ONLINE)) == (ONLINE, [])
+    flags = f"--quantization atom_mxfp4 {asking_for({'exclude_layer': '*attn*'}, other=1)}"
+    online, (line,) = run(_online_config_and_log, model, flags)
+    assert online == {"global_quant_config": "mxfp4", "exclude_layer": "*attn*"}
+    assert f"{starter().EXTRAS} has no effect" in line
+
+
+@pytest.mark.parametrize(
+    "machine, family, method, cause",
+    [
+        ("in_host", GPT2, None, "we have no GPT2LMHeadModel"),
+        ("on_rocm", LLAMA, AWQ, "format awq is not supported"),
+    ],
+)
+def test_a_hosts_model_is_not_quantised_at_load(request, tmp_path, machine, family, method, cause):
+    model = quantised(tmp_path, family, method)
+    with pytest.raises(AtomError, match=f"{cause}.* drop online_quant_config"):
+        request.getfixturevalue(machine)(_log_of_start, model, asking_for(ONLINE))
 
 
 def test_the_kv_dtype_may_be_the_models_own(in_host, llama):

@@ -78,6 +78,16 @@ def test_a_config_with_no_dtype_takes_the_stored_one(in_host, tmp_path, dtype):
     assert in_host(starter().served_model, tmp_path)[1] == dtype
 
 
+@pytest.mark.parametrize("machine", ["in_host", "on_rocm"])
+def test_gpt_oss_as_it_is_published_is_not_served_in_fp16(request, machine, tmp_path):
+    """It overflows there. Its config names a format and no dtype, and most of it is bytes."""
+    tensors = load_file(save(tmp_path, "gpt_oss") / "model.safetensors")
+    stored = {n: x.byte() if n.endswith("_proj") else x.bfloat16() for n, x in tensors.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    edit_config(tmp_path, dtype=None, quantization_config={"quant_method": "mxfp4"})
+    assert request.getfixturevalue(machine)(starter().served_model, tmp_path)[1] == torch.bfloat16
+
+
 def test_a_tied_table_may_be_stored_as_the_head_alone(in_host, tmp_path):
     wanted = logits(save(tmp_path, "llama", tie_word_embeddings=True))
     table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"].clone()

@@ -1,5 +1,6 @@
 """Weights are held once, even while they load."""
 
+import json
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from tests.models.test_full_size import FP8, MXFP4, published_shapes
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # In a process of its own, which has imported all that a host would have.
 _LOAD = """
-import re, sys, torch
+import json, re, sys, torch
 from atom_plugin.contract import Limits, TensorParallelGroup
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models import config_file, loading
@@ -24,6 +25,7 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 fields, stored = config_file.read_fields(sys.argv[1]), index.index_files(files.locate(sys.argv[1]))
+fields |= json.loads(sys.argv[4])
 limits, before = Limits(2048, 256, fields["max_position_embeddings"]), resident(sys.argv[2])
 model = loading.load_model(
     loading.Source(fields, stored), torch.bfloat16, CpuBackend(), limits, TensorParallelGroup()
@@ -33,9 +35,10 @@ print((resident(sys.argv[3]) - before) / size)
 """
 
 
-def growth(model, before, after):
+def growth(model, before, after, **fields):
     """As a multiple of the weights, between two fields of /proc/self/status."""
-    return float(subprocess.check_output([sys.executable, "-c", _LOAD, model, before, after]))
+    command = [sys.executable, "-c", _LOAD, model, before, after, json.dumps(fields)]
+    return float(subprocess.check_output(command))
 
 
 def random_fp8(outputs, inputs):
@@ -79,3 +82,12 @@ def test_weights_are_held_once():
 @pytest.mark.slow
 def test_the_peak_while_loading_is_little_more():
     assert 0.95 < growth(GRANITE, "VmRSS", "VmHWM") <= 1.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target, bits", [("ptpc_fp8", 8), ("mxfp4", 4.25)])
+def test_quantising_at_load_never_holds_the_16_bit_model(target, bits):
+    """The embedding, which stays in 16 bits, is 0.04 of it."""
+    online = {"global_quant_config": target}
+    print(ratio := growth(GRANITE, "VmRSS", "VmHWM", online_quant_config=online))
+    assert bits / 16 < ratio <= bits / 16 + 0.15

@@ -51,11 +51,11 @@ def three_blocks_wide(tmp_path_factory):
     return with_compressed_tensors.write(folder, "deepseek_v3", "FP8_BLOCK", **sizes)
 
 
-def experts_of(folder, ranks=None):
+def experts_of(folder, ranks=None, fields=None):
     """The first layer's, as its back end is given them."""
     backend = CpuBackend()
     with patch.object(backend, "experts", wraps=backend.experts) as factory:
-        Runner(folder, backend, torch.float32, ranks=ranks)
+        Runner(folder, backend, torch.float32, ranks=ranks, fields=fields)
     return factory.call_args_list[0].args[0]
 
 

@@ -20,7 +20,6 @@ class Feature(Enum):
     KV_DTYPE = "that KV dtype: we take auto, the model's dtype, and for our own models fp8"
     KV_LAYOUT = "other KV cache layouts"
     QUANTISATION = "the host's own ways to quantise at load"
-    ONLINE_QUANTISATION = "ROCm/ATOM's quantisation at load"
     POOLING = "pooling and embedding models"
     MULTIMODAL = "multimodal models"
     ENCODER = "encoders and non-causal attention"

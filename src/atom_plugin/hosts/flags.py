@@ -4,11 +4,9 @@ import fnmatch
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
 from atom_plugin import settings
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.log import logger
 
 # Other readers of the same files.
@@ -23,7 +21,7 @@ class NoEffect(Enum):
     KERNELS = "the model runs on our kernels"
     LOADER = "the safetensors files are read directly"
     COMPILER = "nothing is compiled, and a GPU captures only whole decode steps"
-    EXTRAS = "the plugin takes no settings there"
+    EXTRAS = "the plugin takes only online_quant_config from it"
 
 
 @dataclass(frozen=True)
@@ -67,12 +65,6 @@ def spelt(name: str) -> str:
 
 def log_no_effect(flag: str, why: NoEffect) -> None:
     logger.info("atom: %s has no effect: %s", flag, why.value)
-
-
-def refuse_online_quantisation(extra: Any, flag: str) -> None:
-    """It is ROCm/ATOM's option, which neither we nor a host would act on."""
-    asked = isinstance(extra, Mapping) and "online_quant_config" in extra
-    refuse({Feature.ONLINE_QUANTISATION: asked and f"online_quant_config from {flag}"})
 
 
 def _matches(name: str, patterns: str) -> bool:

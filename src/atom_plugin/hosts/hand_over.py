@@ -13,7 +13,7 @@ from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.log import logger
 from atom_plugin.models.config_file import text_part
 from atom_plugin.models.registry import ARCHITECTURES, ONCE_HANDED_OVER
-from atom_plugin.weights.formats import INT8_AT_LOAD
+from atom_plugin.weights.online_config import ONLINE_CONFIG
 
 
 def is_ours(hf_config: Any) -> bool:
@@ -26,7 +26,7 @@ def reason_for(architecture: str, stored: Any, asked: str | None) -> str | None:
 
     `stored` is its quantization_config, and `asked` is --quantization.
     """
-    host_can_serve = on_gpu() and asked != INT8_AT_LOAD
+    host_can_serve = on_gpu() and asked not in quantisation.AT_LOAD
     if architecture in ARCHITECTURES:
         obstacle = quantisation.obstacle(stored, asked)
         if obstacle and not host_can_serve:
@@ -76,6 +76,18 @@ def if_needed(hf_config: Any, asked: str | None, unschedulable: str, refused: st
         ),
     )
     return True
+
+
+def require_ours_to_quantise(hf_config: Any, asked: str | None) -> None:
+    """For an online_quant_config, which no host would act on."""
+    reason: str | None = f"we have no {_architecture(hf_config)}"
+    if is_ours(hf_config):
+        reason = _reason_for_config(hf_config, asked)
+    if reason:
+        raise AtomError(
+            f"{reason}, and only our own models can be quantised at load",
+            f"drop {f'--quantization {asked}' if asked in quantisation.AT_LOAD else ONLINE_CONFIG}",
+        )
 
 
 def claim_quantisation(hf_config: Any, asked: str | None) -> str | None:

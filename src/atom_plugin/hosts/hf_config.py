@@ -10,6 +10,7 @@ from atom_plugin.models.config_file import read_raw, text_architecture
 from atom_plugin.models.config_values import check_values
 from atom_plugin.weights.files import NoSafetensors
 from atom_plugin.weights.index import read_index, stored_dtype
+from atom_plugin.weights.online_config import ONLINE_CONFIG
 
 _ROPE = ("rope_scaling", "rope_parameters")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
@@ -23,6 +24,8 @@ def fields_of(hf_config: Any) -> dict[str, Any]:
         for name, value in hf_config.to_dict().items()
         if name not in _HOSTS_ADDITIONS and not name.startswith("atom_")
     }
+    if online := getattr(hf_config, quantisation.ONLINE_FIELD, None):
+        fields[ONLINE_CONFIG] = online
     return {**fields, "quantization_config": quantisation.hidden_format(hf_config)}
 
 

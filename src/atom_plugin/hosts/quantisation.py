@@ -7,9 +7,12 @@ an unquantised config.
 from typing import Any
 
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts.online_quantisation import SHORTHANDS
 from atom_plugin.weights.formats import INT8_AT_LOAD, ForeignFormat, read_format
 
+AT_LOAD = (INT8_AT_LOAD, *SHORTHANDS)  # our values of --quantization
 _HIDDEN = "atom_quantization_config"
+ONLINE_FIELD = "atom_online_quant_config"  # of the host's config, which takes it to every rank
 
 
 def stored_format(hf_config: Any) -> Any:
@@ -24,7 +27,7 @@ def hidden_format(hf_config: Any) -> Any:
 
 def hide(hf_config: Any, asked: str | None) -> None:
     """`asked` is --quantization."""
-    if (stored := stored_format(hf_config)) or asked:
+    if (stored := stored_format(hf_config)) or asked == INT8_AT_LOAD:
         setattr(hf_config, _HIDDEN, stored or {"quant_method": INT8_AT_LOAD})
         vars(hf_config).pop("quantization_config", None)
 
@@ -37,11 +40,12 @@ def obstacle(stored: Any, asked: str | None) -> AtomError | None:
         return AtomError(
             f"{foreign.cause} by our kernels",
             "choose a checkpoint in a format that docs/quantisation.md lists, or a 16-bit one with"
-            f" --quantization {INT8_AT_LOAD}",
+            f" --quantization {' or '.join(AT_LOAD)}",
         )
     method = str(stored["quant_method"]).lower() if stored else INT8_AT_LOAD
-    if asked in (None, method):
+    if asked in (None, method, *SHORTHANDS):
         return None
     if stored:
         return AtomError(f"the checkpoint is already in {method}", f"drop --quantization {asked}")
-    return AtomError(f"we quantise at load only to {INT8_AT_LOAD}", f"drop --quantization {asked}")
+    ours = ", ".join(AT_LOAD)
+    return AtomError(f"we quantise at load only to {ours}", f"drop --quantization {asked}")

@@ -58,8 +58,8 @@ class ExpertReader:
         theirs = [f"{routed}.0.{part}.weight" for part in _PARTS]
         if f"{routed}.gate_up_proj" in matrices:
             theirs = [f"{routed}.{part}_proj" for part in ("gate_up", "gate_up", "down")]
-        own = [matrices.scheme(f"{shared}.{part}.weight") for part in _PARTS]
-        return own == list(map(matrices.scheme, theirs)) and (count == 1 or not any(own))
+        own = [matrices.served_scheme(f"{shared}.{part}.weight") for part in _PARTS]
+        return own == list(map(matrices.served_scheme, theirs)) and (count == 1 or not any(own))
 
     def joined(self, routed: ExpertWeights, shared: str, count: int) -> ExpertWeights:
         theirs = routed.gate.weight, routed.up.weight, routed.down.weight

@@ -20,6 +20,8 @@ from atom_plugin.weights.files import locate
 from atom_plugin.weights.formats import read_format
 from atom_plugin.weights.index import Stored, index_files
 from atom_plugin.weights.matrices import Matrices
+from atom_plugin.weights.online_choice import OnlineChoice
+from atom_plugin.weights.online_config import ONLINE_CONFIG, read_online_config
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,17 @@ def load_model(
 ) -> Model:
     config = Config(source.fields)
     checkpoint = Checkpoint(source.index, dtype, backend.device)
-    matrices = Matrices(checkpoint, read_format(config.get("quantization_config")))
+    online = OnlineChoice(read_online_config(config.get(ONLINE_CONFIG)))
+    matrices = Matrices(checkpoint, read_format(config.get("quantization_config")), online)
     build = Builder(checkpoint, matrices, backend, limits, tp_group, fp8_cache)
     family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[config['architectures'][0]]}")
     with refusing_unsupported():
         model = Model(family(config, build), part)
     checkpoint.finish()
     # A stage does not read the keys of the layers that it lacks.
-    if tp_group.rank == 0 and part.layers is None and (unread := config.unread()):
-        logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
+    if tp_group.rank == 0 and part.layers is None:
+        online.report()
+        if unread := config.unread():
+            logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
     machine.release_freed_memory()
     return model

@@ -26,7 +26,7 @@ class Checkpoint:
         self.device = device
         # By our name for each: its name in the file, and what is stored.
         self._unread = {
-            _text_name(name): (name, stored)
+            text_name(name): (name, stored)
             for name, stored in index.items()
             if not name.removeprefix("model.").startswith(_VISION)
         }
@@ -87,6 +87,6 @@ class Checkpoint:
             )
 
 
-def _text_name(name: str) -> str:
+def text_name(name: str) -> str:
     """A multimodal checkpoint nests its text model in one of two ways."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)

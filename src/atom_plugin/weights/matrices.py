@@ -6,10 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from atom_plugin.errors import CheckpointError
+from atom_plugin.errors import AtomError, CheckpointError
 from atom_plugin.quantised import Element, Quantised, Weight, to_int8
 from atom_plugin.weights.checkpoint import FLOATS, Checkpoint
 from atom_plugin.weights.formats import Format, Scheme
+from atom_plugin.weights.online_choice import OnlineChoice, module_of
+from atom_plugin.weights.online_config import SCHEMES
+from atom_plugin.weights.quantiser import quantise_part
 
 ALL = slice(None)
 _INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
@@ -28,9 +31,10 @@ _OTHER_SCALES = (
 
 
 class Matrices:
-    def __init__(self, checkpoint: Checkpoint, format: Format) -> None:
-        self._checkpoint, self._format = checkpoint, format
-        self.unit = format.unit
+    def __init__(self, checkpoint: Checkpoint, format: Format, online: OnlineChoice) -> None:
+        self._checkpoint, self._format, self._online = checkpoint, format, online
+        at_load = (size for target in online.config.targets for size in SCHEMES[target].groups)
+        self.unit = math.lcm(format.unit, *at_load)
         self._unfused: dict[str, Weight] = {}
         self._elements: set[Element] = set()
 
@@ -51,6 +55,11 @@ class Matrices:
         module = self._checkpoint.stored_name(stored_as).removesuffix(stored_as[len(name) :])
         return self._format.scheme(module.removesuffix(".weight"))
 
+    def served_scheme(self, name: str) -> Scheme | None:
+        """Of a linear layer or an expert, once it is loaded."""
+        stored = self.scheme(name)
+        return self._online.scheme(name, stored) or stored
+
     def unfuse(self, parent: str, fused: str, parts: Mapping[str, int], inputs: int) -> None:
         """Lets `view` find the parts of a fused module, which have these numbers of outputs."""
         whole, start = self.view(f"{parent}.{fused}.weight", sum(parts.values()), inputs), 0
@@ -60,6 +69,7 @@ class Matrices:
 
     def view(self, name: str, *shape: int) -> Weight:
         """The matrix, still in its file. `load_part` reads a rank's part of it."""
+        self._online.rules_for(name)
         if name in self._unfused:
             return self._unfused.pop(name)
         if (scheme := self.scheme(name)) is None:
@@ -77,17 +87,28 @@ class Matrices:
 
     def groups(self, name: str, view: Weight) -> list[int]:
         """Once it is loaded, its inputs share scales in groups of these sizes."""
-        return view.groups if isinstance(view, Quantised) else []
+        stored = _scheme_of(view)
+        served = self._online.scheme(name, stored) or stored
+        return served.groups if served else []
 
     def load_part(
         self, name: str, view: Weight, rows: slice | list[int] = ALL, columns: slice = ALL
     ) -> Weight:
         """Of a linear layer or of experts. `columns` is as for `Quantised.columns`."""
+        if scheme := self._online.scheme(name, _scheme_of(view)):
+            if scheme.element is Element.FP4 and view.shape[-1] % 32:
+                raise AtomError(
+                    f"{module_of(name)} has {view.shape[-1]} inputs, and MXFP4 takes groups of 32",
+                    "name it in online_quant_config's exclude_layer, or choose FP8",
+                )
+            self._elements.add(scheme.element)
+            dtype, device = self._checkpoint.dtype, self._checkpoint.device
+            return quantise_part(view, rows, columns, scheme, dtype, device)
         part = view[..., rows, :]
         return self.load(part[..., columns] if isinstance(part, Tensor) else part.columns(columns))
 
     def load(self, view: Weight, as_stored: bool = False) -> Weight:
-        """`as_stored` exempts it from INT8 at load."""
+        """Of the formats at load only INT8 applies, and `as_stored` exempts it from that."""
         load = self._checkpoint.load
         if isinstance(view, Quantised):
             self._elements.add(view.element)
@@ -169,3 +190,9 @@ class Matrices:
                 f"tensor {name} holds a scale that cannot be used: {scales.min()}"
             )
         return scales
+
+
+def _scheme_of(view: Weight) -> Scheme | None:
+    if isinstance(view, Tensor):
+        return None
+    return Scheme(view.element, (1,), view.group, view.input_quant, view.input_scales is not None)

@@ -1,9 +1,7 @@
 """What becomes of each of SGLang's flags. refusals.py has those that we refuse."""
 
 import argparse
-import contextlib
 import functools
-import json
 from typing import Any
 
 import msgspec
@@ -11,8 +9,10 @@ from sglang.srt.server_args import ServerArgs
 
 from atom_plugin.hosts import flags
 from atom_plugin.hosts.flags import FlagTable, NoEffect
+from atom_plugin.hosts.online_quantisation import Extras, read_extras
 from atom_plugin.hosts.sglang import NAME, seams
 
+_EXTRAS = "model_loader_extra_config"
 TABLE = FlagTable(
     hosts_own="""
         _* model_path revision download_dir trust_remote_code context_length dtype model_impl
@@ -103,19 +103,21 @@ def given(server_args: Any) -> list[str]:
 
 def review(server_args: Any, ours: bool) -> None:
     """Puts each flag that has no effect back to its default."""
-    defaults = _defaults()
-    resets = {name: defaults[name] for name in TABLE.review(given(server_args), ours)}
+    defaults, reviewed, idle = _defaults(), given(server_args), []
+    if (extra := extras(server_args)).online_config is not None:
+        reviewed.remove(_EXTRAS)
+        idle.append(_EXTRAS)  # SGLang's loader would refuse a key that it does not know.
+        if extra.has_others:
+            flags.log_no_effect(flags.spelt(_EXTRAS), NoEffect.EXTRAS)
+    resets = {name: defaults[name] for name in (*idle, *TABLE.review(reviewed, ours))}
     if server_args.load_format in flags.SAFETENSORS_LOADERS:
         flags.log_no_effect(f"--load-format {server_args.load_format}", NoEffect.LOADER)
         resets["load_format"] = "auto"
     seams.DECLARE.resolve()(server_args, NAME, **resets)
 
 
-def refuse_online_quantisation(server_args: Any) -> None:
-    extra = server_args.model_loader_extra_config
-    with contextlib.suppress(TypeError, ValueError):  # It is a dict already, or has no effect.
-        extra = json.loads(extra)
-    flags.refuse_online_quantisation(extra, "--model-loader-extra-config")
+def extras(server_args: Any) -> Extras:
+    return read_extras(getattr(server_args, _EXTRAS), flags.spelt(_EXTRAS))
 
 
 def _defaults() -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """Shows SGLang a model of ours as the operator meant it, less what SGLang has kernels for."""
 
 import copy
+import json
 from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.choices import add_quantization_method_choices
 
-from atom_plugin.hosts import hand_over, hf_config
+from atom_plugin.hosts import hand_over, hf_config, quantisation
 from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.sglang import NAME, seams
 from atom_plugin.models.config_file import architecture_of
 from atom_plugin.models.config_values import check_values
-from atom_plugin.weights.formats import INT8_AT_LOAD
 
 
 def fields_of(config: Any) -> dict[str, Any]:
@@ -22,8 +22,15 @@ def asked_quantisation(flag: str | None) -> str | None:
     return None if flag == "unquant" else flag
 
 
+def pass_on_online_config(server_args: Any, online: dict[str, Any]) -> None:
+    """Each process reads the config afresh, and of the flags only the overrides reach it there."""
+    overrides = json.loads(seams.RESOLVED.resolve()(server_args).json_model_override_args)
+    overrides[quantisation.ONLINE_FIELD] = online
+    seams.DECLARE.resolve()(server_args, NAME, json_model_override_args=json.dumps(overrides))
+
+
 def install() -> None:
-    add_quantization_method_choices([INT8_AT_LOAD])
+    add_quantization_method_choices(list(quantisation.AT_LOAD))
     seams.wrap_unless_handed_over(seams.PARSE_CONFIG, _parse)
     seams.wrap_unless_handed_over(seams.CHOOSE_DTYPE, _choose_dtype)
     seams.wrap_unless_handed_over(seams.READ_CONFIG, _claim)
@@ -34,14 +41,18 @@ def install() -> None:
 
 
 def _parse(stock_step: Callable[..., Any], model: str, **options: Any) -> Any:
+    overrides = options["model_override_args"] = dict(options.get("model_override_args") or {})
+    online = overrides.pop(quantisation.ONLINE_FIELD, None)
     config = copy.deepcopy(stock_step(model, **options))  # which SGLang caches
     outer = architecture_of(vars(config) | {"model_type": config.model_type})
     if (text := hand_over.served_part(config, text_only=True)) is not config:
         config, text.atom_text_part_of = text, outer
     if is_ours(config):
-        if overrides := options.get("model_override_args"):
+        if overrides:
             hf_config.apply_overrides(config, overrides, model, options.get("revision"))
         check_values(config.to_dict())
+    if online:
+        setattr(config, quantisation.ONLINE_FIELD, online)
     config.atom_source = [model, options.get("revision")]
     return config
 

@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_plugin import activation
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts import hand_over, report, stopping
+from atom_plugin.hosts import hand_over, online_quantisation, report, stopping
 from atom_plugin.hosts.sglang import NAME, seams
 from atom_plugin.hosts.sglang.startup import flags, model_config, refusals
 from atom_plugin.kernels.selection import on_gpu
@@ -32,10 +32,13 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
     if activation.has_stepped_back():
         activation.step_forward()
         seams.MODELS.resolve().update(models)
-    flags.refuse_online_quantisation(server_args)
+    asked = model_config.asked_quantisation(server_args.quantization)
+    online = online_quantisation.requested(asked, flags.extras(server_args).online_config)
+    if online:
+        model_config.pass_on_online_config(server_args, online)
     if on_gpu():
         stock_step(server_args)
-        if _hands_over(server_args):
+        if _hands_over(server_args, quantises=bool(online)):
             for architecture in models:  # SGLang loads its own when it finds none.
                 del seams.MODELS.resolve()[architecture]
             return
@@ -46,6 +49,8 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
     _set_variables()
     refusals.check_flags(server_args)
     served = seams.MODEL_CONFIG.resolve()(server_args)
+    if online:
+        hand_over.require_ours_to_quantise(served.hf_config, asked)
     refusals.check_model(server_args, served)
     ours = hand_over.is_ours(served.hf_config)
     flags.review(server_args, ours)
@@ -59,7 +64,7 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
         check_tokenizer(tokenizer)
 
 
-def _hands_over(server_args: Any) -> bool:
+def _hands_over(server_args: Any, quantises: bool) -> bool:
     """Reads the config apart from SGLang, which would keep what our hooks had made of it."""
     resolved = seams.RESOLVED.resolve()(server_args)
     config = seams.STOCK_PARSE_CONFIG.resolve()(
@@ -72,6 +77,9 @@ def _hands_over(server_args: Any) -> bool:
     asked = model_config.asked_quantisation(resolved.quantization)
     refused = _refusal_of(server_args) if hand_over.instead_of_refusing(config) else None
     config = hand_over.served_part(config, resolved.language_model_only)
+    if quantises:
+        hand_over.require_ours_to_quantise(config, asked)
+        return False
     return hand_over.if_needed(config, asked, refusals.unschedulable(resolved), refused)
 
 

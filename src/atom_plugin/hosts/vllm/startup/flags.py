@@ -7,8 +7,11 @@ from typing import Any
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from atom_plugin.errors import AtomError
 from atom_plugin.hosts import flags
 from atom_plugin.hosts.flags import FlagTable, NoEffect
+from atom_plugin.hosts.online_quantisation import Extras, read_extras
+from atom_plugin.weights.online_config import ONLINE_CONFIG
 
 TABLE = FlagTable(
     hosts_own="""
@@ -78,13 +81,22 @@ def review(args: Any, ours: bool) -> None:
     if args.load_format in flags.SAFETENSORS_LOADERS and _is_local_or_hub(args.model_weights):
         flags.log_no_effect(f"--load-format {args.load_format}", NoEffect.LOADER)
         args.load_format = "auto"
-    if args.additional_config:
+    if _extras(args, "additional_config").has_others:
         flags.log_no_effect("--additional-config", NoEffect.EXTRAS)
 
 
-def refuse_online_quantisation(args: Any) -> None:
-    for name in ("additional_config", "model_loader_extra_config"):
-        flags.refuse_online_quantisation(getattr(args, name), flags.spelt(name))
+def online_config(args: Any) -> Any:
+    """As these EngineArgs give it."""
+    if _extras(args, "model_loader_extra_config").online_config is not None:
+        raise AtomError(
+            f"vLLM takes no {ONLINE_CONFIG} in --model-loader-extra-config",
+            "move it to --additional-config",
+        )
+    return _extras(args, "additional_config").online_config
+
+
+def _extras(args: Any, name: str) -> Extras:
+    return read_extras(getattr(args, name), flags.spelt(name))
 
 
 def _is_local_or_hub(weights: str | None) -> bool:

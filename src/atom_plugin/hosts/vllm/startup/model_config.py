@@ -9,7 +9,14 @@ from vllm import ModelRegistry
 
 from atom_plugin import activation
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts import hand_over, hf_config, report, stopping
+from atom_plugin.hosts import (
+    hand_over,
+    hf_config,
+    online_quantisation,
+    quantisation,
+    report,
+    stopping,
+)
 from atom_plugin.hosts.vllm import seams
 from atom_plugin.hosts.vllm.startup import flags, refusals
 from atom_plugin.kernels.selection import on_gpu
@@ -68,7 +75,6 @@ class ModelClaim:
         if activation.has_stepped_back():
             activation.step_forward()
             self._register_ours()
-        flags.refuse_online_quantisation(args)
         self._undecided = copy.copy(args)
         # transformers writes its own defaults into a dict that it is given.
         self._undecided.hf_overrides = copy.deepcopy(args.hf_overrides)
@@ -90,7 +96,11 @@ class ModelClaim:
         if engine_args is not None:
             unschedulable = refusals.unschedulable(engine_args, model)
             config = hand_over.served_part(model.hf_config, engine_args.language_model_only)
-            self._may_hand_over = hand_over.instead_of_refusing(model.hf_config)
+            online_config = flags.online_config(engine_args)
+            online = online_quantisation.requested(model.quantization, online_config)
+            if online:
+                hand_over.require_ours_to_quantise(config, model.quantization)
+            self._may_hand_over = not online and hand_over.instead_of_refusing(model.hf_config)
             if hand_over.if_needed(config, model.quantization, unschedulable, self._refused):
                 ModelRegistry.models.update(self._stock)
             else:
@@ -98,6 +108,8 @@ class ModelClaim:
                     report.warn_of_text_part(model.hf_config.architectures[0])
                     model.hf_config = model.hf_text_config = config
                 _mend(model, engine_args.hf_overrides)
+                if online:
+                    setattr(model.hf_config, quantisation.ONLINE_FIELD, online)
         if activation.mode() == "full":
             model.quantization = hand_over.claim_quantisation(model.hf_config, model.quantization)
         return describe(model, *args)
