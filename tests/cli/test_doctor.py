@@ -172,3 +172,42 @@ def test_an_untested_host_and_none(doctor, monkeypatch):
         lambda name: installed(name if "atom" in name else f"no-{name}"),
     )
     assert "neither vLLM nor SGLang" in only_error(doctor())
+
+
+def test_a_model_on_the_hub_that_has_only_pickles(doctor, monkeypatch):
+    def no_safetensors(*_, **__):
+        raise huggingface_hub.errors.NotASafetensorsRepoError
+
+    files = ["config.json", "pytorch_model.bin"]
+    monkeypatch.setattr(huggingface_hub.HfApi, "get_safetensors_metadata", no_safetensors)
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", lambda *_, **__: files)
+    report = doctor(SMOLLM)
+    assert report["ok"] and report["model"]["kv_bytes_per_token"] == 23040
+    assert "weights were not checked" in report["findings"][0]["cause"]
+    files.remove("pytorch_model.bin")
+    assert "has no safetensors files" in only_error(doctor(SMOLLM))
+
+
+def test_on_a_cpu_it_names_the_kernels_with_no_dry_run(doctor, tmp_path):
+    kernels = doctor(save(tmp_path, "mixtral"))["kernels"]
+    assert {"attention", "experts", "linear", "norm", "router"} <= set(kernels)
+    assert set(kernels.values()) == {"cpu"}
+
+
+def test_the_model_may_still_follow_two_dashes(doctor, tmp_path):
+    assert doctor("--", save(tmp_path, "llama"))["model"]["support"] == "supported"
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [("--gpu mi300x", "needs a model"), ("-- --port 1", "needs a model"), ("m --gpu h1", "mi355x")],
+)
+def test_a_dry_run_that_is_asked_for_wrongly(capsys, words, cause):
+    with pytest.raises(SystemExit, match="2"):
+        main(["doctor", *words.split()])
+    assert cause in capsys.readouterr().err
+
+
+def test_a_dry_run_for_a_card_that_a_variable_rules_out(doctor, monkeypatch):
+    monkeypatch.setenv("ATOM_BACKEND", "cpu")
+    assert "ATOM_BACKEND=cpu" in only_error(doctor("any/model", "--gpu", "mi300x"))

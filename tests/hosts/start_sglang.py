@@ -2,10 +2,8 @@
 
 import os
 import shlex
-from importlib import import_module
-from importlib.metadata import version
 
-from atom_plugin.hosts.cards import CARDS, answer_device_queries, leave_gpu_libraries_empty
+from atom_plugin.hosts.cards import CARDS
 from tests.e2e.server import LOOPBACK
 
 OVERRIDES = "--json-model-override-args"
@@ -24,16 +22,12 @@ def import_host():
 
 
 def import_host_on_rocm():
-    os.environ.update(LOOPBACK, ATOM_PLUGIN="1")
-    card = CARDS["mi300x"]
-    answer_device_queries(card)
-    leave_gpu_libraries_empty()
-    from sglang.srt.plugins import load_plugins
+    from atom_plugin.hosts.dry_run import prepare_process
+    from atom_plugin.hosts.sglang import dry_run
 
-    module = "common" if version("sglang").startswith("0.") else "device"
-    devices = import_module(f"sglang.srt.utils.{module}")
-    devices.get_amdgpu_memory_capacity = lambda: card.memory >> 20  # It would ask rocminfo.
-    load_plugins()
+    os.environ.update(LOOPBACK)
+    prepare_process(CARDS["mi300x"])
+    dry_run.import_host(CARDS["mi300x"])
 
 
 def resolve(model, flags="", env=()):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import sys
 from collections.abc import Sequence
 
 from atom_plugin.cli import check_kernels, doctor
@@ -18,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _SUBCOMMANDS.items():
         summary = module.__doc__
         module.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    own, serve_flags = (
+        doctor.split_off_serve_flags(words) if words[:1] == ["doctor"] else (words, None)
+    )
+    arguments = parser.parse_args(own, argparse.Namespace(serve_flags=serve_flags))
     try:
         return _SUBCOMMANDS[arguments.subcommand].run(arguments)
     except AtomError as error:

@@ -13,6 +13,7 @@ from typing import Any
 from atom_plugin import activation, machine
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import sglang, vllm
+from atom_plugin.hosts.cards import CARDS_IN_A_NODE, Card
 from atom_plugin.settings import Settings
 
 _INSTALL = 'in a clone, run pip install ".[vllm]" or pip install ".[sglang]"'
@@ -48,7 +49,8 @@ def gib(size: float) -> float:
     return round(size / 2**30, 2)
 
 
-def examine_machine(report: Report) -> None:
+def examine_machine(report: Report, card: Card | None = None) -> None:
+    """With a `card`, as if the machine had a node's worth of those."""
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     report.facts["hardware"] = {
         "cpu": name[1] if name else platform.machine(),
@@ -63,8 +65,22 @@ def examine_machine(report: Report) -> None:
     except AtomError as error:
         report.refusal(error, "correct or unset that variable")
         return
-    if find_spec("torch"):  # A host brings it.
+    if card:
+        _describe_card(report, card, settings)
+    elif find_spec("torch"):  # A host brings it.
         _examine_backend(report, settings)
+
+
+def _describe_card(report: Report, card: Card, settings: Settings) -> None:
+    if settings.backend not in (None, "aiter", "triton"):
+        report.error(
+            f"ATOM_BACKEND={settings.backend} would not use a GPU", "unset it, or drop --gpu"
+        )
+        return
+    described = f"{card.name}, {gib(card.memory)} GiB"
+    report.facts["hardware"]["gpus"] = [f"{described} (a dry run for up to {CARDS_IN_A_NODE})"]
+    why = "ATOM_BACKEND asks for it" if settings.backend else "an AMD GPU, with AITER assumed"
+    report.facts["backend"] = {"name": settings.backend or "aiter", "isa": card.arch, "why": why}
 
 
 def _examine_hosts(report: Report) -> None:

@@ -10,20 +10,19 @@ from typing import Any
 import torch
 
 from atom_plugin import machine
+from atom_plugin.cli import meta_model
 from atom_plugin.cli.diagnosis import Report, gib
 from atom_plugin.contract import AttentionSpec, Limits, TensorParallelGroup
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.kernels import selection
-from atom_plugin.kernels.interface import refusing_unsupported
-from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config import Config
 from atom_plugin.models.config_file import architecture_of, read_fields, read_raw, text_architecture
 from atom_plugin.models.config_values import check_values
-from atom_plugin.models.loading import Source, load_model
+from atom_plugin.models.loading import Source
 from atom_plugin.models.registry import ARCHITECTURES
-from atom_plugin.weights.files import NoSafetensors
+from atom_plugin.weights.files import NoSafetensors, OnlyPickles
 from atom_plugin.weights.index import Stored, read_index
 from atom_plugin.weights.sharding import possible_sizes
 from atom_plugin.weights.tokenizer_files import check_tokenizer
@@ -62,7 +61,7 @@ def _examine(report: Report, model: str) -> None:
     if (text := text_architecture(fields)) and not selection.on_gpu():
         report.warn(f"only its text model, a {text}, will be served", "send it no images")
         architecture, stored = text, stored or fields["text_config"].get("quantization_config")
-    facts["format"] = _format_name(fields)
+    facts["format"] = format_name(fields)
     handed_over = hand_over.reason_for(architecture, stored, asked=None)
     ours = architecture in ARCHITECTURES and not handed_over
     if ours:
@@ -71,13 +70,12 @@ def _examine(report: Report, model: str) -> None:
         fields = read_fields(model)
         _refuse_as_start_up_would(architecture, fields)
     index = _index(report, model, ours)
-    specs = _check_load(fields, index) if ours else []
+    specs = _check_load(report, fields, index) if ours else []
     hosts = list(report.facts["hosts"])
     if ours:
         check_tokenizer(model)
     else:
-        if hosts and not (hosts := [host for host in hosts if _host_has(host, architecture)]):
-            raise AtomError(f"neither we nor the host have a {architecture}", _OTHER_MODEL)
+        hosts = hosts_that_have(hosts, architecture)
         outcome = "as without the plugin, on our scheduler" if handed_over else "more slowly"
         report.warn(f"the host's own {architecture} will serve it, {outcome}", _OTHER_MODEL)
     facts["support"] = "supported" if ours else "fallback"
@@ -88,7 +86,7 @@ def _examine(report: Report, model: str) -> None:
     ]
 
 
-def _format_name(fields: Mapping[str, Any]) -> str:
+def format_name(fields: Mapping[str, Any]) -> str:
     match fields:
         case {"quantization_config": {"quant_method": str() as method}}:
             return method
@@ -112,28 +110,42 @@ def _index(report: Report, model: str, ours: bool) -> dict[str, Stored]:
     try:
         index = read_index(model)
     except NoSafetensors as error:
-        if ours:
+        if ours and not isinstance(error, OnlyPickles):
             raise
         report.warn(f"{model} has no safetensors, so its weights were not checked", str(error.fix))
         return {}
     dtypes = sorted({each.dtype for each in index.values()})
-    report.facts["model"]["format"] = f"safetensors, {' and '.join(dtypes)}"
+    pickled = any(each.path and each.path.suffix == ".bin" for each in index.values())
+    files = "pytorch_model.bin" if pickled else "safetensors"
+    report.facts["model"]["format"] = f"{files}, {' and '.join(dtypes)}"
     return index
 
 
-def _check_load(fields: Mapping[str, Any], index: Mapping[str, Stored]) -> list[AttentionSpec]:
-    """Builds our model on the meta device, which checks every option, name and shape."""
+def _check_load(
+    report: Report, fields: Mapping[str, Any], index: Mapping[str, Stored]
+) -> list[AttentionSpec]:
+    """On a GPU the flags pick the kernels, so there only a dry run names them."""
     limits = Limits(tokens=1, sequences=1, context=Config(fields)["max_position_embeddings"])
-    with torch.device("meta"):
-        backend = ReferenceBackend("meta")
-        built = load_model(
-            Source(fields, index), torch.bfloat16, backend, limits, TensorParallelGroup()
-        )
-    specs = [state.spec for state in built.state.values()]
-    if selection.backend().name == "cpu":
-        with refusing_unsupported():
-            selection.backend().attention(specs[0])
-    return specs
+    source, backend = Source(fields, index or None), meta_model.reference_backend()
+    built = meta_model.build(source, torch.bfloat16, backend, limits, TensorParallelGroup())
+    if not selection.on_gpu():
+        report.facts["kernels"] = meta_model.cpu_kernels(built)
+    return built.specs
+
+
+def hosts_that_have(hosts: list[str], architecture: str) -> list[str]:
+    having = [host for host in hosts if _host_has(host, architecture)]
+    if hosts and not having:
+        raise AtomError(f"neither we nor the host have a {architecture}", _OTHER_MODEL)
+    return having
+
+
+def weight_bytes(index: Mapping[str, Stored]) -> int:
+    """The hosts serve in 16 bits unless told."""
+    return sum(
+        each.elements * (4 if each.dtype == "I32" else min(each.itemsize, 2))
+        for each in index.values()
+    )
 
 
 def _host_has(host: str, architecture: str) -> bool:
@@ -151,12 +163,8 @@ def _check_memory(
     index: Mapping[str, Stored],
     specs: list[AttentionSpec],
 ) -> int:
-    """Returns the fewest ranks that hold the weights. The hosts serve in 16 bits unless told."""
-    facts = report.facts["model"]
-    weights = sum(
-        each.elements * (4 if each.dtype == "I32" else min(each.itemsize, 2))
-        for each in index.values()
-    )
+    """Returns the fewest ranks that hold the weights."""
+    facts, weights = report.facts["model"], weight_bytes(index)
     if index:
         facts["weights_gib"] = gib(weights)
     if specs:

@@ -64,7 +64,8 @@ def spelt(name: str) -> str:
 
 
 def log_no_effect(flag: str, why: NoEffect) -> None:
-    logger.info("atom: %s has no effect: %s", flag, why.value)
+    for_the_doctor = {"flag": flag.split()[0], "no_effect": why}
+    logger.info("atom: %s has no effect: %s", flag, why.value, extra=for_the_doctor)
 
 
 def _matches(name: str, patterns: str) -> bool:

@@ -42,6 +42,10 @@ class Builder:
             self._buffers[key] = torch.empty(shape, dtype=key[2], device=self.backend.device)
         return self._buffers[key]
 
+    @property
+    def buffers(self) -> list[Tensor]:
+        return list(self._buffers.values())
+
     def share(self, total: int) -> slice:
         return sharding.share(total, self.tp_group.rank, self.tp_group.size, self.matrices.unit)
 

@@ -18,6 +18,7 @@ from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.checkpoint import Checkpoint
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.formats import read_format
+from atom_plugin.weights.implied import ImpliedCheckpoint
 from atom_plugin.weights.index import Stored, index_files
 from atom_plugin.weights.matrices import Matrices
 from atom_plugin.weights.online_choice import OnlineChoice
@@ -27,7 +28,7 @@ from atom_plugin.weights.online_config import ONLINE_CONFIG, read_online_config
 @dataclass(frozen=True)
 class Source:
     fields: Mapping[str, Any]  # of config.json
-    index: Mapping[str, Stored]
+    index: Mapping[str, Stored] | None  # None in a dry run that has only the config
 
     @staticmethod
     def at(
@@ -47,9 +48,13 @@ def load_model(
     part: Part = WHOLE,
 ) -> Model:
     config = Config(source.fields)
-    checkpoint = Checkpoint(source.index, dtype, backend.device)
+    weight_format = read_format(config.get("quantization_config"))
+    if source.index is None:
+        checkpoint: Checkpoint = ImpliedCheckpoint(weight_format, dtype)
+    else:
+        checkpoint = Checkpoint(source.index, dtype, backend.device)
     online = OnlineChoice(read_online_config(config.get(ONLINE_CONFIG)))
-    matrices = Matrices(checkpoint, read_format(config.get("quantization_config")), online)
+    matrices = Matrices(checkpoint, weight_format, online)
     build = Builder(checkpoint, matrices, backend, limits, tp_group, fp8_cache)
     family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[config['architectures'][0]]}")
     with refusing_unsupported():

@@ -22,6 +22,10 @@ class NoSafetensors(AtomError):
         super().__init__(f"{model} has no safetensors files, and no {_PICKLE} that we can list")
 
 
+class OnlyPickles(NoSafetensors):
+    """On the hub. They load, but have no header that could be read without downloading them."""
+
+
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> list[Path]:
     """The files that hold the weights, downloaded if `model` is not a folder."""
 

@@ -1,5 +1,6 @@
 """What a checkpoint holds, read from its files' headers alone."""
 
+import fnmatch
 import math
 import pickle
 import re
@@ -14,7 +15,7 @@ from huggingface_hub.errors import NotASafetensorsRepoError
 from safetensors import SafetensorError, safe_open
 
 from atom_plugin.errors import AtomError, CheckpointError
-from atom_plugin.weights.files import NoSafetensors, locate, unlisted_shards
+from atom_plugin.weights.files import NoSafetensors, OnlyPickles, locate, unlisted_shards
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -95,7 +96,10 @@ def _index_hub(model: str, revision: str | None) -> dict[str, Stored]:
     try:
         files = list(hub.get_safetensors_metadata(model, revision=revision).files_metadata.values())
     except NotASafetensorsRepoError:
-        names = unlisted_shards(hub.list_repo_files(model, revision=revision))
+        listed = hub.list_repo_files(model, revision=revision)
+        names = unlisted_shards(listed)
+        if not names and fnmatch.filter(listed, "pytorch_model*.bin"):
+            raise OnlyPickles(model) from None
         files = [hub.parse_safetensors_file_metadata(model, n, revision=revision) for n in names]
     if not files:
         raise NoSafetensors(model)

@@ -120,6 +120,8 @@ class CheckedBackend(Backend):
         raise AtomError(f"no kernel for {problem}: {'; '.join(passed_over)}")
 
     def _fault(self, kind: str, op: Any, arguments: Sequence[Any]) -> str | None:
+        if self.device.type == "meta":
+            return None  # a dry run, in which nothing can run
         try:
             with torch.device("cpu"):  # the hosts load a model with the GPU as the default
                 excess = getattr(_CHECKED_IN.get(kind, self_check), kind)(op, self._gpu, *arguments)

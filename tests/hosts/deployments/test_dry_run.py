@@ -1,0 +1,126 @@
+"""What a dry run says of flags, memory and kernels, under the installed host."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import HOST
+from tests.hosts.deployments.conftest import RANKS, errors
+from tests.models.families import save
+from tests.models.test_checkpoint import UP, rewrite
+
+pytestmark = pytest.mark.slow
+
+LLAMA = "llama-3.1-8b"
+CONTEXT, FRACTION, ATTENTION, EXPERT_PARALLEL = {
+    "vllm": (
+        "--max-model-len",
+        "--gpu-memory-utilization",
+        "--attention-backend ROCM_AITER_FA",
+        "--enable-expert-parallel",
+    ),
+    "sglang": (
+        "--context-length",
+        "--mem-fraction-static",
+        "--attention-backend aiter",
+        "--expert-parallel-size 2",
+    ),
+}[HOST]
+
+
+def test_the_command_prints_only_its_json(folder_of):
+    command = [Path(sys.executable).with_name("atom-plugin"), "doctor", folder_of(LLAMA), "--json"]
+    command += ["--gpu", "r9700", "--", "--plugin", "atom", CONTEXT, "4096", "--api-key", "hidden"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    report = json.loads(run.stdout)
+    assert run.returncode == 0 and report["ok"] and report["findings"] == []
+    assert report["model"]["ours"] and report["backend"]["isa"] == "gfx1201"
+    assert report["flags"] == dict.fromkeys(["--plugin", CONTEXT, "--api-key"], "accepted")
+    assert report["memory_per_rank"]["total_gib"] == 32
+    assert report["kernels"]["linear"] == "triton" and "gfx1201" in str(report["kernel_notes"])
+    assert "hidden" not in run.stdout + run.stderr
+
+
+def test_memory_follows_the_flags(dry_run, folder_of):
+    flags = f"{RANKS} 2 {FRACTION} 0.5 --kv-cache-dtype fp8"
+    memory = dry_run(folder_of(LLAMA), "mi300x", flags).facts["memory_per_rank"]
+    embedding = 128256 * 4096  # which every rank holds whole
+    parameters = (8_030_261_248 - embedding) / 2 + embedding
+    assert memory["weights_gib"] == pytest.approx(2 * parameters / 2**30, rel=0.02)
+    assert memory["kv_bytes_per_token"] == 32 * 4 * 2 * 128
+    assert memory["weights_gib"] + memory["buffers_gib"] + memory["kv_gib"] == pytest.approx(
+        96, abs=0.02
+    )
+    assert memory["kv_tokens"] == pytest.approx(memory["kv_gib"] * 2**30 / 32768, rel=0.001)
+
+
+def test_every_flag_gets_its_outcome_past_the_first_refusal(dry_run, folder_of):
+    flags = f"{RANKS} 2 {EXPERT_PARALLEL} {ATTENTION} --no-such-flag --dtype float7 --enable-lora"
+    report = dry_run(folder_of("qwen3-235b-fp8"), "mi300x", flags)
+    refused = [EXPERT_PARALLEL.split()[0], "--no-such-flag", "--dtype", "--enable-lora"]
+    assert report.facts["flags"] == {
+        RANKS: "accepted",
+        "--attention-backend": "no effect: attention runs on our kernels",
+        **dict.fromkeys(refused, "refused"),
+    }
+    assert all(flag in " ".join(errors(report)) for flag in refused)
+    assert report.facts["model"]["ours"] and "memory_per_rank" not in report.facts
+
+
+def test_a_size_that_does_not_divide(dry_run, folder_of):
+    report = dry_run(folder_of(LLAMA), "mi300x", f"{RANKS} 3 {CONTEXT} 4096")
+    (cause,) = errors(report)
+    assert RANKS in cause and "32" in cause
+    assert report.facts["flags"] == {RANKS: "refused", CONTEXT: "accepted"}
+
+
+def test_more_ranks_than_cards(dry_run, folder_of):
+    report = dry_run(folder_of(LLAMA), "mi300x", f"{RANKS} 16")
+    assert RANKS in str(errors(report)) or "16 ranks need" in str(errors(report))
+
+
+def test_a_model_that_does_not_fit(dry_run, folder_of):
+    (cause,) = errors(dry_run(folder_of("deepseek-r1"), "mi300x", f"{RANKS} 2"))
+    assert "the model does not fit" in cause and "2 ranks" in cause
+
+
+def test_a_context_that_does_not_fit(dry_run, folder_of):
+    report = dry_run(folder_of(LLAMA), "mi300x", f"{FRACTION} 0.12")
+    (finding,) = report.findings
+    assert "131072 tokens does not fit" in finding.cause
+    assert report.ok == (HOST == "sglang")  # which lowers the limit, where vLLM stops
+
+
+def test_a_faulty_config_blames_no_flag(dry_run, folder_of):
+    report = dry_run(folder_of(LLAMA, rms_norm_eps=-1.0), "mi300x", f"{RANKS} 2")
+    (cause,) = errors(report)
+    assert "rms_norm_eps" in cause and report.facts["flags"] == {RANKS: "not checked"}
+    assert not report.facts["model"]["ours"]
+
+
+def test_an_architecture_that_nobody_has(dry_run, folder_of):
+    (cause,) = errors(dry_run(folder_of(LLAMA, architectures=["NewForCausalLM"]), "mi300x"))
+    assert "NewForCausalLM" in cause
+
+
+def test_flags_in_a_config_file(dry_run, folder_of, tmp_path):
+    (tmp_path / "serve.yaml").write_text(f"{RANKS[2:]}: 4\n")
+    report = dry_run(folder_of(LLAMA), "mi300x", f"--config {tmp_path}/serve.yaml")
+    assert report.ok and report.facts["model"]["ranks"] == 4
+
+
+def test_for_this_machine_with_the_real_tensors(dry_run, tmp_path):
+    report = dry_run(save(tmp_path, "mixtral"), None, f"{RANKS} 2 {ATTENTION}")
+    assert report.findings == [] and "headers" in report.facts["model"]["tensors"]
+    assert {report.facts["kernels"][op] for op in ("attention", "experts", "linear")} == {"cpu"}
+    assert report.facts["memory_per_rank"]["kv_tokens"] > 0
+    rewrite(save(tmp_path, "llama"), {UP: None})
+    assert UP in errors(dry_run(tmp_path, None))[0]
+
+
+def test_for_this_machine_a_model_that_is_too_large(dry_run, folder_of):
+    huge = folder_of("llama-3.1-405b", num_hidden_layers=20, intermediate_size=2**24)
+    assert "the model does not fit" in errors(dry_run(huge, None))[0]
