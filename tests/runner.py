@@ -70,7 +70,8 @@ class Runner:
         slots = self._table[owners, positions // BLOCK] * BLOCK + positions % BLOCK
         offsets = torch.tensor([0, *sizes]).cumsum(0)
         indices = offsets, torch.tensor(ends), positions, self._table[: len(chunks)], slots
-        self._plan.update(Batch(*(each.to(self._device) for each in indices), max(sizes)))
+        on_device = (each.to(self._device) for each in indices)
+        self._plan.update(Batch(*on_device, max(sizes), offsets, torch.tensor(ends)))
         tokens = torch.tensor([token for chunk in chunks for token in chunk], device=self._device)
         return self.model.forward(tokens if earlier is None else earlier).split(sizes)
 

@@ -1,10 +1,12 @@
 """What a host hands a model."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+LONGEST_DECODE = 8  # no graph is captured for a step in which a sequence has more tokens
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,13 @@ class Limits:
     tokens: int
     sequences: int
     context: int
+
+
+class ExpandedHead(NamedTuple):
+    """The sizes of a head's key, RoPE part included, and of its value, as a latent expands to."""
+
+    key_dim: int
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class AttentionSpec:
     fp8: bool = False  # the cache holds e4m3fn bytes, of keys and values divided by `cache_scales`
     cache_scales: tuple[float, float] = field(default=(1.0, 1.0), repr=False)
     soft_cap: float | None = None  # a scaled score x becomes soft_cap * tanh(x / soft_cap)
+    expanded: ExpandedHead | None = None  # given, prefills may be run in the expanded form
 
     @property
     def is_indexer(self) -> bool:
@@ -87,6 +97,10 @@ class Batch:
     block_table: Tensor  # [sequences, blocks], where entries past a sequence's end mean nothing
     slots: Tensor  # [tokens], block * block_size + offset: where each token's KV is written
     max_query_len: int
+    # Copies in host memory, by which a step that no graph replays is sized. A row of up to
+    # `LONGEST_DECODE` tokens may have an upper bound for its length.
+    query_start_cpu: Tensor | None = None
+    seq_lens_cpu: Tensor | None = None
 
 
 @dataclass(slots=True)

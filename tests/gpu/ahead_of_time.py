@@ -7,13 +7,17 @@ It prints a line of JSON for each kernel. It needs its own process, one with no 
 import json
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
+from atom_plugin.contract import AttentionSpec, Batch, ExpandedHead, KVCache, Limits
+from atom_plugin.kernels.aiter.backend import AiterBackend
+from atom_plugin.kernels.aiter.calls import Call
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     GELU_TANH,
@@ -22,10 +26,10 @@ from atom_plugin.kernels.interface import (
     ExpertWeights,
     Projection,
     Routing,
+    UpProjections,
 )
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.backend import TritonBackend
-from atom_plugin.kernels.triton.latent_kernels import list_slots
 from atom_plugin.kernels.triton.quantiser import Quantiser, ScaleLayout
 from atom_plugin.kernels.verify.cases import CODINGS
 from atom_plugin.quantised import Element, Quantised
@@ -49,26 +53,68 @@ def meta(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def planned(op, tokens, prefills=()):
+    """A step of decodes, or of `prefills`, each given as its cached and its new tokens."""
+    sequences = len(prefills) or tokens
+    shapes = [sequences + 1], [sequences], [tokens], [sequences, 1 << 16], [tokens]
+    batch = Batch(*(meta(torch.int32, *shape) for shape in shapes), 1)
+    if prefills:
+        cached, new = torch.tensor(prefills).T
+        batch.max_query_len, batch.seq_lens_cpu = int(new.max()), cached + new
+        batch.query_start_cpu = torch.nn.functional.pad(new.cumsum(0), (1, 0))
+    plan = op.new_plan(Limits(2048, 2048, 1 << 20))
+    plan.update(batch)
+    return plan
+
+
+def latent_cache(spec):
+    return KVCache.within(meta(spec.cache_dtype, 1 << 17, 1, 16, spec.head_dim), spec)
+
+
 def launch_latent(gpu, dtype):
     """At GLM-5's sizes, with each kind of cache."""
-    backend, float32, int32 = TritonBackend(gpu), torch.float32, torch.int32
+    backend, float32 = TritonBackend(gpu), torch.float32
     for index_topk, fp8, sequences in [(None, False, 2), (2048, False, 2048), (2048, True, 2)]:
         spec = AttentionSpec(16, 1, 576, 0.1, dtype, latent=512, index_topk=index_topk, fp8=fp8)
         index = AttentionSpec(32, 1, 128, 1.0, dtype, latent=0, index_topk=2048, fp8=fp8)
         attention, indexer = backend.attention(spec), backend.indexer(index)
-        plan, selected = attention.new_plan(Limits(2048, 2048, 1 << 20)), meta(
-            int32, sequences, 2048
-        )
-        shapes = [sequences + 1], [sequences], [sequences], [sequences, 1 << 16], [sequences]
-        plan.update(Batch(*(meta(int32, *shape) for shape in shapes), 1))
+        plan, selected = planned(attention, sequences), meta(torch.int32, sequences, 2048)
         for op, each in ((indexer, index), (attention, spec)):
-            cache = KVCache.within(meta(each.cache_dtype, 1 << 17, 1, 16, each.head_dim), each)
-            q = meta(dtype, sequences, each.heads * each.head_dim)
+            cache, q = latent_cache(each), meta(dtype, sequences, each.heads * each.head_dim)
             op.rotate_and_cache(q, q[:, : each.head_dim], None, meta(float32, 9, 64), cache, plan)
             if op is indexer:
                 op.select(selected, q, meta(float32, sequences, 32), cache, plan)
         attention.run(meta(dtype, sequences, 16 * 512), q, cache, plan, index_topk and selected)
-    list_slots[(2,)](selected, None, selected, *plan.layout, 2048, 2048, 16, 512)
+
+
+def launch_expanded(gpu, dtype):
+    """DeepSeek's heads and GLM-5's, on a whole prompt and on one that is taken in pieces."""
+    for head, fp8 in [(ExpandedHead(192, 128), True), (ExpandedHead(256, 256), False)]:
+        spec = AttentionSpec(16, 1, 576, 0.1, dtype, latent=512, fp8=fp8, expanded=head)
+        op, nope = TritonBackend(gpu).attention(spec), head.key_dim - 64
+        weights = UpProjections(meta(dtype, 16, 512, nope), meta(dtype, 16, head.value_dim, 512))
+        q_nope, q_rope = meta(dtype, 2048, 16, head.key_dim).split([nope, 64], dim=2)
+        out, plan = meta(dtype, 2048, 16 * head.value_dim), planned(
+            op, 2048, [(0, 48), (4096, 2000)]
+        )
+        op.run_expanded(out, q_nope, q_rope, weights, latent_cache(spec), plan)
+
+
+def launch_staging(gpu, dtype):
+    """What prepares a step for AITER, whose own kernels are left out."""
+    with mock.patch.object(Call, "find", lambda call: lambda **keywords: None):
+        for heads, index_topk, fp8 in [(8, None, False), (32, 2048, True)]:
+            options = {"latent": 512, "index_topk": index_topk, "fp8": fp8}
+            spec = AttentionSpec(heads, 1, 576, 0.1, torch.bfloat16, **options)
+            op = AiterBackend(replace(gpu, arch="gfx942")).attention(spec)
+            out, q = (meta(spec.dtype, 32, heads * width) for width in (512, 576))
+            selected = index_topk and meta(torch.int32, 32, index_topk)
+            op.run(out, q, latent_cache(spec), planned(op, 32), selected)
+        for head_dim, fp8 in [(128, False), (64, True)]:
+            spec = AttentionSpec(32, 8, head_dim, head_dim**-0.5, dtype, fp8=fp8)
+            op, q = AiterBackend(gpu).attention(spec), meta(dtype, 32, 32 * head_dim)
+            cache = KVCache.within(meta(spec.cache_dtype, 1 << 15, 8, 16, 2 * head_dim), spec)
+            op.run(q, q, cache, planned(op, 32))
 
 
 def launch_quantised(gpu, dtype):
@@ -163,7 +209,12 @@ def launch_everything(gpu, dtype, model):
         attention.rotate_and_cache(q, k, v, cos_sin, cache, plan)
 
 
-SPECIAL = {"latent": launch_latent, "quantised": launch_quantised}
+SPECIAL = {
+    "latent": launch_latent,
+    "expanded": launch_expanded,
+    "staging": launch_staging,
+    "quantised": launch_quantised,
+}
 
 
 def main(arch, *problems):

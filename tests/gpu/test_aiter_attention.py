@@ -1,6 +1,7 @@
 """Paged attention on AITER: its Triton kernels interpreted, its assembly stood in for."""
 
 import dataclasses
+import importlib.metadata
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from atom_plugin.kernels.aiter import layout
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.gpu import INTERPRETER
-from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.verify import attention_check, cases, paged_cases
 from tests.gpu import aiter_bypass
@@ -110,21 +110,66 @@ def test_shuffling_keeps_each_block_in_its_own_memory(token_major, interleaved):
         return torch.zeros(shape).half().transpose(1, 1 + token_major)
 
     cache = KVCache(*(blocks(256).chunk(2, -1) if interleaved else (blocks(128), blocks(128))))
-    for view in layout.shuffled_views(layout.for_assembly(cache)):
+    for view in layout.shuffled_views(layout.for_assembly(cache, 2**31)):
         view[1] += 1
     for plain in (cache.keys, cache.values):
         assert (plain[1] == 1).all() and not plain[::2].any()
 
 
-@pytest.mark.parametrize("shape", [(4, 2, 32, 128), (2**20, 2, 16, 128)], ids=["block", "size"])
-def test_a_cache_that_the_assembly_cannot_address_stays_plain(shape):
-    keys = torch.empty(shape, dtype=torch.float16, device="meta")
-    assert layout.for_assembly(KVCache(keys, keys)) is None
+@pytest.mark.parametrize(
+    "release, shape, by_assembly",
+    [
+        ("0.1.7.post2.dev18", (2**18, 2, 16, 128), True),  # 2 GiB
+        ("0.1.7.post2.dev18", (2**18 + 1, 2, 16, 128), False),
+        ("0.1.dev1+g1234567", (2**18 + 1, 2, 16, 128), False),  # built with no tag
+        ("0.1.21.post2", (2**21, 2, 16, 128), True),
+        ("0.1.21.post2", (4, 2, 32, 128), False),
+    ],
+)
+def test_the_assembly_gets_only_a_cache_that_it_can_address(
+    monkeypatch, release, shape, by_assembly
+):
+    monkeypatch.setattr(importlib.metadata, "version", {"amd-aiter": release}.get)
+    op = AiterBackend(MI300).attention(AttentionSpec(4, 2, 128, 128**-0.5, BF16))
+    keys = torch.empty(shape, dtype=BF16, device="meta")
+    assert ("pa_fwd_asm" in op.kernels(KVCache(keys, keys)).decode) == by_assembly
 
 
-def test_an_fp8_cache_only_where_the_hardware_has_ocps(called):
+@pytest.mark.parametrize("gpu", [MI300, MI350], ids=lambda gpu: gpu.arch)
+def test_an_fp8_cache(called, gpu):
     spec = AttentionSpec(2, 1, 32, 0.2, BF16, fp8=True, cache_scales=(0.7, 0.05))
-    check(paged_cases.attention, AiterBackend(MI350), BF16, spec, [(0, 3), (70, 1)])
+    check(paged_cases.attention, AiterBackend(gpu), BF16, spec, [(0, 3), (70, 1)])
     assert called == {attention_calls.UNIFIED_ATTENTION: 1}
-    with pytest.raises(Unsupported, match="gfx942's own FP8"):
-        AiterBackend(MI300).attention(spec)
+
+
+@pytest.mark.parametrize("gpu", [MI300, MI350], ids=lambda gpu: gpu.arch)
+def test_the_hardware_reads_an_fp8_cache_as_it_was_written(gpu):
+    """-1e-9 rounds to minus zero, which is NaN on gfx942."""
+    spec, fp8 = AttentionSpec(1, 1, 16, 1, BF16, fp8=True), layout.HardwareFp8.of(gpu.arch)
+    k = torch.tensor([[-1e-9, torch.nan, -448, 2**-9] * 4], dtype=BF16)
+    _, step, cache = paged_cases.unwritten(spec, [(0, 1)], SGLANG_PAGES, CPU)
+    op = AiterBackend(gpu).attention(spec)
+    plan = op.new_plan(Limits(2, 2, 16))
+    plan.update(step)
+    op.rotate_and_cache(k, k, k, None, cache, plan)
+    read = cache.keys[-1, :, 0].view(fp8.dtype).float() * fp8.gain
+    torch.testing.assert_close(read, k.float(), atol=1e-8, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "head_dim, call",
+    [(128, attention_calls.ASSEMBLY_DECODE), (32, attention_calls.UNIFIED_ATTENTION)],
+    ids=["assembly", "unified"],
+)
+def test_nan_in_unused_slots_reaches_no_row(called, head_dim, call):
+    """Block 0 is no sequence's, and the last row is padding."""
+    spec = AttentionSpec(4, 2, head_dim, 128**-0.5, BF16)
+    cache = KVCache.within(torch.full((40, 2, 16, 2 * head_dim), torch.nan, dtype=BF16), spec)
+    history, step, _ = paged_cases.unwritten(spec, [(0, 1), (20, 1)], SGLANG_PAGES, CPU, cache)
+    op, x = AiterBackend(MI300).attention(spec), torch.ones(23, 4 * head_dim, dtype=BF16)
+    plan, out = op.new_plan(Limits(23, 3, 32)), torch.ones_like(x[:3])
+    plan.update(history)
+    op.rotate_and_cache(x, *x.chunk(2, dim=1), None, cache, plan)
+    plan.update(step)
+    op.run(out, x[:3], cache, plan)
+    assert called[call] == 1 and out.isfinite().all() and (out[:2] == 1).all()

@@ -9,18 +9,21 @@ import pytest
 
 from tests.gpu.ahead_of_time import ARCHITECTURES, MODELS
 
-MULTIPLYING = {"project", "prefill", "decode", "project_pairs", "attend_latent", "rank_keys"}
+MULTIPLYING = {
+    "project",
+    "prefill",
+    "decode",
+    "project_pairs",
+    "attend_latent",
+    "attend_expanded",
+    "score_keys",
+}
 PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "gate_and_mul", "route"}
 KERNELS = {
     **dict.fromkeys(MODELS, PLAIN | {"rotate_and_cache", "merge"}),
-    "latent": {
-        "rotate_and_cache",
-        "merge",
-        "attend_latent",
-        "rank_keys",
-        "keep_best",
-        "list_slots",
-    },
+    "latent": {"rotate_and_cache", "attend_latent", "merge_latent", "score_keys", "keep_best"},
+    "expanded": {"gather_latents", "attend_expanded"},
+    "staging": {"scrub_unused", "stage_queries", "list_slots", "merge_latent"},
     "quantised": {"round_rows", "quantise", "project", "project_pairs"},
 }
 

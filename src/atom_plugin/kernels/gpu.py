@@ -6,9 +6,12 @@ import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
+
+from atom_plugin.contract import KVCache, Limits
+from atom_plugin.kernels.interface import CacheWriter
 
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
@@ -34,6 +37,17 @@ class KernelNames(NamedTuple):
 
     prefill: str
     decode: str
+
+
+class PagedGpuOp(CacheWriter, Protocol):
+    """What a GPU's attention and indexer tell of themselves."""
+
+    multiplies_in_fp8: bool  # it rounds queries and softmax weights as the cache is rounded
+
+    def kernels(self, cache: KVCache) -> KernelNames: ...
+
+    def workspace_bytes(self, limits: Limits) -> int:
+        """The most memory that it allocates at once during a step."""
 
 
 # Triton's interpreter runs the same kernels on CPU tensors, one program after another.

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -180,11 +180,47 @@ class CacheWriter(Protocol):
         """
 
 
+PagedOp = TypeVar("PagedOp", bound=CacheWriter)
+
+
 class Attention(CacheWriter, Protocol):
     def run(
         self, out: Tensor, q: Tensor, cache: KVCache, plan: Plan, selected: Tensor | None = None
     ) -> None:
         """Causal attention. With an `index_topk`, over the keys that an indexer has `selected`."""
+
+
+class UpProjections(NamedTuple):
+    """What expands a latent to each head's key, less its RoPE part, and to its value."""
+
+    w_uk: Tensor  # [heads, latent, features]
+    w_uv: Tensor  # [heads, features, latent]
+
+
+class TokenRun(NamedTuple):
+    """Consecutive tokens of a step, and the plan with which `run` takes them alone."""
+
+    rows: slice
+    plan: Plan
+
+
+@runtime_checkable
+class ExpandingAttention(Attention, Protocol):
+    """Latent attention that has the expanded form too. It is not batch-invariant."""
+
+    def run_expanded(
+        self,
+        out: Tensor,
+        q_nope: Tensor,
+        q_rope: Tensor,
+        weights: UpProjections,
+        cache: KVCache,
+        plan: Plan,
+    ) -> list[TokenRun]:
+        """Attends for the prefills where that is cheaper, and returns the tokens that are left.
+
+        Queries are [tokens, heads, features]. `out` gets each head's value, not its latent.
+        """
 
 
 class Indexer(CacheWriter, Protocol):
@@ -253,6 +289,10 @@ class Backend:
 
     def indexer(self, spec: AttentionSpec) -> Indexer:
         raise Unsupported("no such op")
+
+    def for_cache(self, op: PagedOp, cache: KVCache) -> PagedOp:
+        """The op that is to serve a host's cache in `op`'s place. Ask before capturing a graph."""
+        return op
 
     def sampler(self) -> Sampler:
         raise Unsupported("no such op")

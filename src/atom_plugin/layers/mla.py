@@ -1,15 +1,24 @@
-"""Multi-head latent attention (MLA), in its absorbed form.
+"""Multi-head latent attention (MLA).
 
-Only the latent and one RoPE key are cached. Instead of expanding them to each head's key and
-value, we take the query into the latent's space and the result out of it. That is attention with
-one KV head, whose key holds its value, and it serves prefill and decode alike.
+Only the latent and one RoPE key are cached. In the absorbed form we do not expand them to each
+head's key and value, but take the query into the latent's space and the result out of it. That is
+attention with one KV head, whose key holds its value. It can serve every token, but a GPU's kernel
+takes prefills in the expanded form, where they cost less.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from atom_plugin.kernels.interface import Linear, Projection
+from atom_plugin.contract import ExpandedHead
+from atom_plugin.kernels.interface import (
+    ExpandingAttention,
+    Linear,
+    Projection,
+    TokenRun,
+    UpProjections,
+)
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.indexer import Indexer, topk_indices
 from atom_plugin.layers.rope import neox_order
@@ -57,6 +66,7 @@ class LatentAttention:
             scale=config.scale,
             latent=config.kv_lora_rank,
             index_topk=config.index_topk,
+            expanded=ExpandedHead(config.qk_head_dim, v_head_dim),
         )
         self._kv = PagedKV(spec, build.backend.attention(spec))
         self.state = {name: self._kv, **(indexer.state if indexer else {})}
@@ -100,12 +110,20 @@ class LatentAttention:
         def heads(rows: Tensor) -> Tensor:
             return rows.unflatten(1, (self._kv.spec.heads, -1))
 
-        self._w_uk(heads(latent_q)[..., :rank], heads(q)[..., :nope])
-        self._build.backend.copy(heads(latent_q)[..., rank:], heads(q)[..., nope:])
-        self._kv.kernel.rotate_and_cache(latent_q, key, None, self._cos_sin, cache, plan)
-        selected = None if self._topk_indices is None else self._topk_indices[: len(x)]
-        self._kv.kernel.run(latent_out, latent_q, cache, plan, selected)
-        self._w_uv(heads(attended), heads(latent_out))
+        q_nope, q_rope = heads(q)[..., :nope], heads(latent_q)[..., rank:]
+        kernel: Any = self._kv.kernel
+        self._build.backend.copy(q_rope, heads(q)[..., nope:])
+        kernel.rotate_and_cache(latent_q, key, None, self._cos_sin, cache, plan)
+        absorbed = [TokenRun(slice(0, len(x)), plan)]
+        if self._up_projections:
+            absorbed = kernel.run_expanded(
+                attended, q_nope, q_rope, self._up_projections, cache, plan
+            )
+        for rows, own_plan in absorbed:
+            selected = None if self._topk_indices is None else self._topk_indices[rows]
+            self._w_uk(heads(latent_q[rows])[..., :rank], q_nope[rows])
+            kernel.run(latent_out[rows], latent_q[rows], cache, own_plan, selected)
+            self._w_uv(heads(attended[rows]), heads(latent_out[rows]))
         self._o_proj(out, attended)
 
     def _load_input_projections(self, name: str, heads: slice) -> None:
@@ -147,5 +165,7 @@ class LatentAttention:
                 self._quantise_latent = build.backend.linear(Projection(identity))
             matrix = matrix.dense()
         w_uk, w_uv = matrix.unflatten(0, (-1, width)).split(halves, dim=1)
-        self._w_uk = build.backend.head_linear(build.checkpoint.load(w_uk.mT))
-        self._w_uv = build.backend.head_linear(build.checkpoint.load(w_uv))
+        w_uk, w_uv = (build.checkpoint.load(w).to(build.backend.device) for w in (w_uk.mT, w_uv))
+        self._w_uk, self._w_uv = build.backend.head_linear(w_uk), build.backend.head_linear(w_uv)
+        expands = isinstance(self._kv.kernel, ExpandingAttention)
+        self._up_projections = UpProjections(w_uk, w_uv) if expands else None

@@ -1,36 +1,150 @@
-import torch
+"""AITER's compiled attention, from its launchers' source and its assembly's machine code."""
 
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from tests.gpu.stand_ins import require_dense_16_bit
 
+FP8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+# By the size of an element and the number of heads. gfx950's newer FP8 kernel takes 128.
+LATENT_TILES = {(2, 16): 64, (2, 128): 16, (1, 16): 128, (1, 128): 32}
+
+
+def paged_reach():
+    """In bytes. The newer kernels have 64-bit addresses."""
+    return torch.inf if calls.is_at_least("0.1.20") else 2**31
+
 
 def _decode(Q, K, V, block_tables, context_lens, block_tables_stride0, out_):
-    """AITER documents K as [blocks, heads, D/x, block, x], V as [blocks, heads, block/x, D, x]."""
+    """AITER documents K as [blocks, heads, D/x, block, x], V as [blocks, heads, block/x, D, x].
+
+    It takes 16 blocks at a time, with block 0 for any that a sequence lacks, and masks only scores.
+    """
     require_dense_16_bit(Q, out_, K[0, 0], V[0, 0])
     assert K.shape[2:] == (16, 16, 8) and V.shape[2:] == (2, 128, 8)
     assert K.stride()[:2] == V.stride()[:2]  # it is given K's only
     assert block_tables.dtype == context_lens.dtype == torch.int32
     assert block_tables.stride() == (block_tables_stride0, 1)
     for row, length in enumerate(context_lens.tolist()):
-        blocks = block_tables[row, : -(-length // 16)]
-        keys = K[blocks].permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)[:, :length].float()
-        values = V[blocks].permute(1, 0, 2, 4, 3).flatten(1, 3)[:, :length].float()
+        blocks = block_tables[row, : -(-length // 16)].long()
+        blocks = F.pad(blocks, (0, -len(blocks) % 16 if length else 16))
+        beyond = (blocks * K.stride(0) * 2 >= paged_reach()).view(-1, 1, 1, 1, 1)
+        keys, values = (x[blocks].float().masked_fill(beyond, 0) for x in (K, V))
+        keys = keys.permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)
         scores = Q[row].float().unflatten(0, (len(keys), -1)) @ keys.mT * 128**-0.5
-        out_[row] = (scores.softmax(-1) @ values).flatten(0, 1)
+        scores[..., length:] = -torch.inf
+        out_[row] = (scores.softmax(-1) @ values.permute(1, 0, 2, 4, 3).flatten(1, 3)).flatten(0, 1)
 
 
-def _latent_decode(q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, **how):
-    require_dense_16_bit(q, kv_buffer, o)
-    assert all(
-        x.dtype == torch.int32 for x in (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens)
-    )
-    assert kv_buffer.shape[1:] == (1, 1, 576) and qo_indptr.tolist() == list(range(len(q) + 1))
-    for row in range(len(q)):
-        keys = kv_buffer[kv_indices[kv_indptr[row] : kv_indptr[row + 1]], 0, 0].float()
-        o[row] = (q[row].float() @ keys.T * how["sm_scale"]).softmax(-1) @ keys[:, :512]
+def _latent_decode(
+    *,
+    Q,
+    KV,
+    qo_indptr,
+    kv_indptr,
+    kv_page_indices,
+    kv_last_page_lens,
+    num_kv_splits_indptr,
+    work_indptr,
+    work_info_set,
+    max_seqlen_q,
+    softmax_scale,
+    splitData,
+    splitLse,
+    output,
+    q_scale,
+    kv_scale,
+    work_meta_data=None,
+    page_size=1,
+    nhead_kv=1,
+    **older,
+):
+    """Splits take tiles of keys in turn, and one that gets none writes nothing.
+
+    Slot 0 fills the last tile, and offsets into the cache wrap at 4 GiB.
+    """
+    (rows, heads, _), splits, in_fp8 = Q.shape, splitData.shape[1], Q.dtype in FP8
+    tile = LATENT_TILES[Q.element_size(), heads]
+    assert Q.dtype == KV.dtype and (in_fp8 or Q.dtype == torch.bfloat16)
+    assert all(x.is_contiguous() for x in (Q, KV, splitData, splitLse, output))
+    indices = qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens, num_kv_splits_indptr
+    assert all(x.dtype == torch.int32 and x.is_contiguous() for x in indices)
+    assert KV.shape[1:] == (page_size, nhead_kv, 576) == (1, 1, 576) and max_seqlen_q == 1
+    assert qo_indptr.tolist() == list(range(rows + 1)) and kv_last_page_lens.tolist() == [1] * rows
+    assert torch.equal(num_kv_splits_indptr, qo_indptr * splits)
+    assert splitData.shape == (rows, splits, heads, 512) and splitLse.dtype == torch.float32
+    is_final = splits == 1 and (in_fp8 or heads == 128)
+    assert splitData.dtype == (torch.bfloat16 if is_final else torch.float32)
+    q_gain, kv_gain = (q_scale.item(), kv_scale.item()) if in_fp8 else (1, 1)
+    width, memory = 576 * KV.element_size(), KV.view(torch.uint8).flatten()
+    for row, (start, end) in enumerate(itertools.pairwise(kv_indptr.tolist())):
+        slots = F.pad(kv_page_indices[start:end].long(), (0, (start - end) % tile))
+        keys = memory.unfold(0, width, 1)[slots * width % 2**32].view(KV.dtype).float() * kv_gain
+        scores = Q[row].float() * q_gain @ keys.T * softmax_scale
+        scores[:, end - start :] = -torch.inf
+        for split in range(min(splits, len(slots) // tile)):
+            own = torch.arange(len(slots)) // tile % splits == split
+            weights = (scores[:, own] - scores[:, own].amax(1, keepdim=True)).exp()
+            total = weights.to(Q.dtype).float() @ keys[own, :512]
+            splitData[row, split] = total / weights.sum(1, keepdim=True)
+            splitLse[row, split] = scores[:, own].logsumexp(1, keepdim=True)
+
+
+def _flash(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    softmax_scale,
+    causal,
+    return_lse,
+    out,
+):
+    """Its causal mask is aligned to the last key, and its log masses are [heads, tokens]."""
+    assert all(x.element_size() == 2 and x.stride(2) == 1 for x in (q, k, v, out))
+    assert out.shape == (*q.shape[:2], v.shape[2]) and k.shape[1:] == q.shape[1:]
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+    assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(q), len(k))
+    assert cu_seqlens_q.diff().max() <= max_seqlen_q and cu_seqlens_k.diff().max() <= max_seqlen_k
+    log_masses = torch.empty(q.shape[1], len(q))
+    spans = (itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k))
+    for own_queries, own_keys in zip(*spans, strict=True):
+        rows, keys = slice(*own_queries), slice(*own_keys)
+        scores = torch.einsum("qhd,khd->hqk", q[rows].float(), k[keys].float()) * softmax_scale
+        if causal:
+            later = torch.ones_like(scores, dtype=bool).triu(len(k[keys]) - len(q[rows]) + 1)
+            scores.masked_fill_(later, -torch.inf)
+        weights = scores.softmax(-1).to(v.dtype).float()
+        out[rows] = torch.einsum("hqk,khd->qhd", weights, v[keys].float())
+        log_masses[:, rows] = scores.logsumexp(-1)
+    return (out, log_masses) if return_lse else out
+
+
+def _top_k(logits, next_n, seqLens, indices, numRows, stride0, stride1, k, stable):
+    """It orders scores by their bits, and never reads a row that it keeps whole."""
+    assert stable and next_n == stride1 == 1 and logits.stride() == (stride0, 1)
+    assert logits.dtype == torch.float32 and seqLens.dtype == indices.dtype == torch.int32
+    assert indices.is_contiguous() and indices.shape == (numRows, k)
+    indices.fill_(-1)
+    for row, length in enumerate(seqLens[:numRows].tolist()):
+        best = torch.arange(length)
+        if length > k:
+            bits = logits[row, :length].view(torch.int32).long() & 0xFFFFFFFF
+            ranks = torch.where(bits >> 31 == 1, bits, bits ^ 0x7FFFFFFF)
+            best = ranks.argsort(stable=True)[:k].sort().values
+        indices[row, : len(best)] = best
 
 
 STAND_INS = {
     attention_calls.ASSEMBLY_DECODE: _decode,
     attention_calls.LATENT_DECODE: _latent_decode,
+    attention_calls.FLASH_ATTENTION: _flash,
+    attention_calls.TOP_K: _top_k,
 }

@@ -4,7 +4,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from atom_plugin.hosts.vllm.cpu import runner_ops
 from atom_plugin.hosts.vllm.gpu.wrapper import AtomGpuModel
-from atom_plugin.hosts.vllm.model.verification import verify_and_announce
+from atom_plugin.hosts.vllm.model.verification import check_caches, verify_and_announce
 from atom_plugin.models.registry import ARCHITECTURES
 
 
@@ -30,6 +30,7 @@ class InterpretedWorker(CPUWorker):
     def compile_or_warm_up_model(self):
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+        check_caches(self.get_model())
         times = super().compile_or_warm_up_model()
         assert isinstance(self.model_runner, GPUModelRunner)
         assert isinstance(self.get_model(), AtomGpuModel)

@@ -1,45 +1,57 @@
 """AITER's attention. Which kernels serve a layer depends on the cache that the host gives it."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels import interface
-from atom_plugin.kernels.aiter import calls, layout
+from atom_plugin.kernels.aiter import calls, layout, staging_kernels
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.gpu import Gpu, KernelNames
-from atom_plugin.kernels.triton.attention import TritonAttention
+from atom_plugin.kernels.triton.attention import CacheWriter, TritonAttention
 from atom_plugin.kernels.triton.plan import DevicePlan
-from atom_plugin.log import logger
 
 
 class AiterAttention:
+    multiplies_in_fp8 = False
+
     def __init__(self, spec: AttentionSpec, gpu: Gpu, sinks: Tensor | None) -> None:
-        if spec.fp8 and gpu.arch == "gfx942":
-            raise interface.Unsupported("it reads gfx942's own FP8, and the cache holds OCP's")
-        self._spec, self._gpu = spec, gpu
-        scales = torch.tensor(spec.cache_scales, dtype=torch.float32, device=gpu.device)
-        self._cache_scales = scales.split(1) if spec.fp8 else (None, None)
+        self._spec, self._gpu, self._fp8 = spec, gpu, layout.HardwareFp8.of(gpu.arch)
+        self._k_descale, self._v_descale = (
+            self._fp8.scale(scale, gpu.device) if spec.fp8 else None for scale in spec.cache_scales
+        )
+        self._largest_span = layout.largest_span()
+        # The assembly does not split the keys, so a smaller batch would leave the GPU idle.
+        self._crowd = 2 * gpu.compute_units // spec.heads + 1
         self._unified = attention_calls.UNIFIED_ATTENTION.find()
         self._rotate = attention_calls.ROTATE_AND_CACHE.find()
         self._assembly = _find_assembly(spec, gpu) if sinks is None and not spec.fp8 else None
         self._sinks = None if sinks is None else sinks.to(gpu.device)
         self._ours = TritonAttention(spec, gpu, sinks=sinks)
         self._ours_shuffled = TritonAttention(spec, gpu, layout.PACK)
+        self._unified_writer = CacheWriter(spec, gpu, fp8_nan=self._fp8.nan)
 
     def new_plan(self, limits: Limits) -> interface.Plan:
         return DevicePlan(limits, self._gpu.device)
 
     def kernels(self, cache: KVCache) -> KernelNames:
-        if self._assembly and layout.for_assembly(cache):
-            return KernelNames("triton", "aiter pa_fwd_asm")
+        if self._shuffled(cache):
+            return KernelNames(
+                "triton", f"aiter pa_fwd_asm from {self._crowd} sequences, else triton"
+            )
         name = "aiter unified_attention" if tiled(cache) else "triton"
         return KernelNames(name, name)
+
+    def workspace_bytes(self, limits: Limits) -> int:
+        # `unified_attention` cuts a small step's keys into segments, up to 64 for a compute unit.
+        rows = 64 * self._gpu.compute_units * max(16, self._spec.heads // self._spec.kv_heads)
+        partials = 4 * rows * (next_power_of_2(self._spec.head_dim) + 2)
+        return max(partials, self._ours.workspace_bytes(limits))
 
     def rotate_and_cache(
         self,
@@ -51,7 +63,7 @@ class AiterAttention:
         plan: interface.Plan,
     ) -> None:
         step, spec, tokens = DevicePlan.of(plan), self._spec, k.shape[0]
-        if self._assembly and (shuffled := layout.for_assembly(cache)):
+        if shuffled := self._shuffled(cache):
             return self._ours_shuffled.rotate_and_cache(q, k, v, cos_sin, shuffled, plan)
         # AITER turns whole heads, and its newer releases refuse an fp16 or fp32 cache.
         covered = (
@@ -64,7 +76,8 @@ class AiterAttention:
             or not covered
             or tokens == 0
         ):
-            return self._ours.rotate_and_cache(q, k, v, cos_sin, cache, plan)
+            writer = self._unified_writer if tiled(cache) else self._ours
+            return writer.rotate_and_cache(q, k, v, cos_sin, cache, plan)
         cos, sin = cos_sin.chunk(2, dim=1)
         q = self._heads(q)
         self._rotate(
@@ -94,13 +107,11 @@ class AiterAttention:
         plan: interface.Plan,
         selected: Tensor | None = None,
     ) -> None:
-        step, spec = DevicePlan.of(plan), self._spec
+        step = DevicePlan.of(plan)
         if step.sequences == 0 or q.shape[0] == 0:
             return
-        if self._assembly and (shuffled := layout.for_assembly(cache)):
-            # The assembly does not split the keys, so a small batch would leave the GPU idle.
-            busy = step.sequences * spec.heads > 2 * self._gpu.compute_units
-            if step.max_query_len == 1 and busy:
+        if self._assembly and (shuffled := self._shuffled(cache)):
+            if step.max_query_len == 1 and step.sequences >= self._crowd:
                 self._run_assembly(self._assembly, out, q, shuffled, step)
             else:
                 self._ours_shuffled.run(out, q, shuffled, plan)
@@ -109,28 +120,32 @@ class AiterAttention:
         else:
             self._ours.run(out, q, cache, plan)
 
+    def _shuffled(self, cache: KVCache) -> KVCache | None:
+        return layout.for_assembly(cache, self._largest_span) if self._assembly else None
+
     def _run_assembly(
         self, decode: Callable[..., Any], out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan
     ) -> None:
         # Row i is sequence i, as long as padding comes last. Both hosts put it there.
-        rows = min(step.sequences, q.shape[0])
+        rows, lengths = min(step.sequences, q.shape[0]), step.seq_lens.new_empty(step.sequences)
+        scrub_unused(cache, step, layout.PACK, lengths)
         keys, values = layout.shuffled_views(cache)
-        dense = out[:rows].contiguous()  # it has one row stride for both the query and the output
+        dense = out[:rows].contiguous()  # it takes no row stride for the output
         decode(
             Q=self._heads(q[:rows].contiguous()),
             K=keys,
             V=values,
             block_tables=step.block_table[:rows],
-            context_lens=step.seq_lens[:rows],
+            context_lens=lengths[:rows],
             block_tables_stride0=step.block_table.stride(0),
             out_=self._heads(dense),
         )
         out[:rows].copy_(dense)
 
     def _run_unified(self, out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan) -> None:
-        sliding_window, dtype = self._spec.sliding_window, (
-            torch.float8_e4m3fn if self._spec.fp8 else q.dtype
-        )
+        sliding_window = self._spec.sliding_window
+        dtype = self._fp8.dtype if self._spec.fp8 else q.dtype
+        scrub_unused(cache, step)
         self._unified(
             q=self._heads(q),
             k=cache.keys.view(dtype).transpose(1, 2),
@@ -146,13 +161,36 @@ class AiterAttention:
             block_table=step.block_table,
             softcap=0,
             q_descale=None,
-            k_descale=self._cache_scales[0],
-            v_descale=self._cache_scales[1],
+            k_descale=self._k_descale,
+            v_descale=self._v_descale,
             sinks=self._sinks,
         )
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (-1, self._spec.head_dim))
+
+
+def scrub_unused(
+    cache: KVCache, step: DevicePlan, pack: int | None = None, safe_lens: Tensor | None = None
+) -> None:
+    _, kv_heads, block_size, head_dim = cache.keys.shape
+    staging_kernels.scrub_unused[step.sequences + 1, kv_heads](
+        cache.keys,
+        cache.values,
+        step.query_start,
+        step.slots,
+        step.seq_lens,
+        step.block_table,
+        safe_lens,
+        step.sequences,
+        step.block_table.stride(0),
+        cache.keys.stride()[:3],
+        cache.values.stride()[:3],
+        HEAD_DIM=head_dim,
+        BLOCK_SIZE=block_size,
+        PACK=pack,
+        COLUMNS=next_power_of_2(head_dim),
+    )
 
 
 def tiled(cache: KVCache) -> bool:
@@ -169,13 +207,4 @@ def _find_assembly(spec: AttentionSpec, gpu: Gpu) -> Callable[..., Any] | None:
         and spec.heads <= 16 * spec.kv_heads
         and spec.sliding_window is None
     )
-    return _assembly_decode() if covered else None
-
-
-@functools.cache
-def _assembly_decode() -> Callable[..., Any] | None:
-    try:
-        return attention_calls.ASSEMBLY_DECODE.find()
-    except interface.Unsupported as reason:
-        logger.info("atom: decoding without AITER's assembly: %s", reason)
-        return None
+    return attention_calls.find_or_log(attention_calls.ASSEMBLY_DECODE) if covered else None

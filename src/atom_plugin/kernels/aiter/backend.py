@@ -8,6 +8,7 @@ from atom_plugin.kernels import interface
 from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.attention import AiterAttention
 from atom_plugin.kernels.aiter.calls import dense as dense_calls
+from atom_plugin.kernels.aiter.indexer import AiterIndexer
 from atom_plugin.kernels.aiter.latent import AiterLatentAttention
 from atom_plugin.kernels.aiter.linear import SiluGated, linear_for
 from atom_plugin.kernels.aiter.moe import AiterExperts, AiterRouter
@@ -94,6 +95,9 @@ class AiterBackend(interface.Backend):
         if spec.latent is not None and sinks is None:
             return AiterLatentAttention(spec, self._gpu)
         return AiterAttention(spec, self._gpu, sinks)
+
+    def indexer(self, spec: AttentionSpec) -> interface.Indexer:
+        return AiterIndexer(spec, self._gpu)
 
 
 def _require_native(arch: str, dtype: torch.dtype) -> None:

@@ -1,24 +1,50 @@
-"""The shuffled KV layout of AITER's assembly, laid over the memory that a host allocated.
+"""How AITER sees the memory that a host allocated for a KV cache.
 
-A block's bytes stay inside that block, so the host can still share, copy and free blocks.
+Its paged assembly wants each block shuffled. A block's bytes stay inside that block, so the host
+can still share, copy and free blocks.
 """
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from atom_plugin.contract import KVCache
+from atom_plugin.kernels.aiter import calls
 
 PACK = 8  # 16-bit elements in a 16-byte load
 _BLOCK_SIZE = 16
-_LARGEST_SPAN = 2**32  # the assembly takes its strides as 32-bit counts of bytes
 
 
-def for_assembly(cache: KVCache) -> KVCache | None:
+class HardwareFp8(NamedTuple):
+    """How a GPU's matrix units read the bytes of an FP8 cache, which never hold minus zero."""
+
+    dtype: torch.dtype
+    gain: float  # what a byte means to us, over what it means to them
+    nan: int
+
+    @staticmethod
+    def of(arch: str) -> "HardwareFp8":
+        if arch == "gfx942":
+            return HardwareFp8(torch.float8_e4m3fnuz, 2.0, 0x80)
+        return HardwareFp8(torch.float8_e4m3fn, 1.0, 0x7F)
+
+    def scale(self, ours: float, device: torch.device) -> Tensor:
+        return torch.full((1,), ours * self.gain, dtype=torch.float32, device=device)
+
+
+def largest_span() -> float:
+    """The bytes of a layer's cache that the paged assembly reaches. Past them it reads zeros."""
+    return torch.inf if calls.is_at_least("0.1.20") else 2**31
+
+
+def for_assembly(cache: KVCache, largest_span: float) -> KVCache | None:
     """The same memory with each head of each block in one piece, or None if that cannot be."""
     keys, values = cache.keys, cache.values
     blocks, heads, block_size, width = keys.shape
     if block_size != _BLOCK_SIZE or keys.stride() != values.stride():
         return None
-    if blocks * keys.stride(0) * keys.element_size() > _LARGEST_SPAN:
+    if blocks * keys.stride(0) * keys.element_size() > largest_span:
         return None
     piece, value_start = block_size * width, values.storage_offset()
     if keys[0].is_contiguous() or keys[0].transpose(0, 1).is_contiguous():

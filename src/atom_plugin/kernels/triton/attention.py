@@ -21,9 +21,18 @@ _MERGED_COLUMNS = 128
 _FEWEST_KEYS_PER_SPLIT = 128
 
 
+def count_splits(wanted: int, longest: int) -> int:
+    return max(1, min(wanted, cdiv(longest, _FEWEST_KEYS_PER_SPLIT), _MOST_SPLITS))
+
+
 class CacheWriter:
-    def __init__(self, spec: AttentionSpec, gpu: Gpu, pack: int | None = None) -> None:
-        self._spec, self._gpu, self._pack = spec, gpu, pack
+    multiplies_in_fp8 = False
+
+    def __init__(
+        self, spec: AttentionSpec, gpu: Gpu, pack: int | None = None, fp8_nan: int = 0x7F
+    ) -> None:
+        """`fp8_nan` is the byte that the cache's reader takes for NaN."""
+        self._spec, self._gpu, self._pack, self._fp8_nan = spec, gpu, pack, fp8_nan
         self._columns = dot_size(spec.head_dim)
         self._key_scale, self._value_scale = spec.cache_scales if spec.fp8 else (1.0, 1.0)
 
@@ -72,6 +81,7 @@ class CacheWriter:
             HEAD_DIM=spec.head_dim,
             BLOCK_SIZE=cache.keys.shape[2],
             PACK=self._pack,
+            FP8_NAN=self._fp8_nan,
             HALF=half,
             HALF_COLUMNS=next_power_of_2(max(half, 1)),
             ROWS=rows,
@@ -82,31 +92,7 @@ class CacheWriter:
         """Depends on no sequence's length, since a graph replays it for all of them."""
         spec, context = self._spec, step.limits.context
         longest = min(context, spec.sliding_window or context, spec.index_topk or context)
-        wanted = self._gpu.compute_units * PROGRAMS_PER_UNIT // programs
-        return max(1, min(wanted, cdiv(longest, _FEWEST_KEYS_PER_SPLIT), _MOST_SPLITS))
-
-    def _partials(self, out: Tensor, rows: int, splits: int) -> dict[str, Tensor | None]:
-        """Sized by the grid alone, so a graph takes them from its own pool."""
-        if splits == 1:
-            return {"partials": None, "log_masses": None}
-        parts = rows * self._spec.heads * splits
-        partials = out.new_empty((parts, self._spec.value_dim), dtype=torch.float32)
-        return {"partials": partials, "log_masses": partials.new_empty(parts)}
-
-    def _merge(self, out: Tensor, partials: dict, step: DevicePlan, splits: int) -> None:
-        """For the sequences that have one query token."""
-        if splits > 1:
-            columns = min(_MERGED_COLUMNS, dot_size(self._spec.value_dim))
-            kernels.merge[step.sequences, self._spec.heads, cdiv(self._spec.value_dim, columns)](
-                out,
-                *partials.values(),
-                step.query_start,
-                splits,
-                out.stride(0),
-                HEAD_DIM=self._spec.value_dim,
-                MOST_SPLITS=_MOST_SPLITS,
-                COLUMNS=columns,
-            )
+        return count_splits(self._gpu.compute_units * PROGRAMS_PER_UNIT // programs, longest)
 
 
 class TritonAttention(CacheWriter):
@@ -127,6 +113,10 @@ class TritonAttention(CacheWriter):
         self._prefill, self._decode = tiles.prefill.narrowed(wider), tiles.decode.narrowed(wider)
         if spec.fp8:  # decoding it takes registers
             self._prefill = tiles.fp8_prefill.narrowed(wider)
+
+    def workspace_bytes(self, limits: Limits) -> int:
+        parts = self._gpu.compute_units * PROGRAMS_PER_UNIT * self._group
+        return 4 * parts * (self._spec.head_dim + 1)
 
     def run(
         self,
@@ -188,3 +178,26 @@ class TritonAttention(CacheWriter):
             num_stages=tile.stages,
         )
         self._merge(out, partials, step, splits)
+
+    def _partials(self, out: Tensor, rows: int, splits: int) -> dict[str, Tensor | None]:
+        """Sized by the grid alone, so a graph takes them from its own pool."""
+        if splits == 1:
+            return {"partials": None, "log_masses": None}
+        parts = rows * self._spec.heads * splits
+        partials = out.new_empty((parts, self._spec.value_dim), dtype=torch.float32)
+        return {"partials": partials, "log_masses": partials.new_empty(parts)}
+
+    def _merge(self, out: Tensor, partials: dict, step: DevicePlan, splits: int) -> None:
+        """For the sequences that have one query token."""
+        if splits > 1:
+            columns = min(_MERGED_COLUMNS, dot_size(self._spec.value_dim))
+            kernels.merge[step.sequences, self._spec.heads, cdiv(self._spec.value_dim, columns)](
+                out,
+                *partials.values(),
+                step.query_start,
+                splits,
+                out.stride(0),
+                HEAD_DIM=self._spec.value_dim,
+                MOST_SPLITS=_MOST_SPLITS,
+                COLUMNS=columns,
+            )

@@ -15,7 +15,7 @@ _LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _in_key(feature, BLOCK_SIZE: tl.constexpr, PACK: tl.constexpr):
+def in_key(feature, BLOCK_SIZE: tl.constexpr, PACK: tl.constexpr):
     """How far a feature is from the start of its key."""
     if PACK is not None:
         feature = feature // PACK * (BLOCK_SIZE * PACK) + feature % PACK
@@ -23,9 +23,21 @@ def _in_key(feature, BLOCK_SIZE: tl.constexpr, PACK: tl.constexpr):
 
 
 @triton.jit
-def _write(target, x, scale, inside):
+def in_value(offset, feature, stride, HEAD_DIM: tl.constexpr, PACK: tl.constexpr):
+    """How far a feature of a value is from the start of its head of the block."""
+    if PACK is None:
+        place = offset * stride + feature
+    else:
+        place = (offset // PACK * HEAD_DIM + feature) * PACK + offset % PACK
+    return place
+
+
+@triton.jit
+def write(target, x, scale, inside, FP8_NAN: tl.constexpr):
     if target.dtype.element_ty == tl.uint8:
         x = encode_fp8(tl.div_rn(x.to(tl.float32), tl.full(x.shape, 1.0, tl.float32) * scale))
+        # Without minus zero, gfx942's own FP8 reads the same bytes as half their value.
+        x = tl.where(x == 0x7F, FP8_NAN, tl.where(x == 0x80, 0, x)).to(tl.uint8)
     tl.store(target, x, inside)
 
 
@@ -40,6 +52,7 @@ def _rotate(
     HALF_COLUMNS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PACK: tl.constexpr,
+    FP8_NAN: tl.constexpr,
 ):
     pair = tl.arange(0, HALF_COLUMNS)[None, :]
     inside = live & (pair < HALF)
@@ -49,8 +62,8 @@ def _rotate(
     a, b = (a * cos - b * sin).to(source.dtype.element_ty), (b * cos + a * sin).to(
         source.dtype.element_ty
     )
-    _write(target + _in_key(pair, BLOCK_SIZE, PACK), a, scale, inside)
-    _write(target + _in_key(HALF + pair, BLOCK_SIZE, PACK), b, scale, inside)
+    write(target + in_key(pair, BLOCK_SIZE, PACK), a, scale, inside, FP8_NAN)
+    write(target + in_key(HALF + pair, BLOCK_SIZE, PACK), b, scale, inside, FP8_NAN)
 
 
 @triton.jit(do_not_specialize=["tokens", "kv_programs"])
@@ -78,6 +91,7 @@ def rotate_and_cache(
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PACK: tl.constexpr,
+    FP8_NAN: tl.constexpr,
     HALF: tl.constexpr,
     HALF_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -96,12 +110,8 @@ def rotate_and_cache(
         key_from = k + token * k_stride + head * HEAD_DIM
         key_to = keys + block * key_strides[0] + head * key_strides[1]
         value_to = values + block * value_strides[0] + head * value_strides[1]
-        if PACK is None:
-            key_to += offset * key_strides[2]
-            value_to = value_to + offset * value_strides[2] + feature
-        else:
-            key_to += offset * PACK
-            value_to = value_to + (offset // PACK * HEAD_DIM + feature) * PACK + offset % PACK
+        key_to += offset * (key_strides[2] if PACK is None else PACK)
+        value_to = value_to + in_value(offset, feature, value_strides[2], HEAD_DIM, PACK)
         if cos_sin is not None:
             angles = cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF)
             turned_to, turned_from = key_to + LATENT, key_from + LATENT
@@ -115,21 +125,22 @@ def rotate_and_cache(
                 HALF_COLUMNS,
                 BLOCK_SIZE,
                 PACK,
+                FP8_NAN,
             )
         if 2 * HALF < HEAD_DIM:
             unturned = inside & ((feature < LATENT) | (feature >= LATENT + 2 * HALF))
             key = tl.load(key_from + feature, unturned)
-            _write(key_to + _in_key(feature, BLOCK_SIZE, PACK), key, key_scale, unturned)
+            write(key_to + in_key(feature, BLOCK_SIZE, PACK), key, key_scale, unturned, FP8_NAN)
         if v is not None:
             value = tl.load(v + token * v_stride + head * HEAD_DIM + feature, inside)
-            _write(value_to, value, value_scale, inside)
+            write(value_to, value, value_scale, inside, FP8_NAN)
     elif cos_sin is not None:
         row = ((program - kv_programs) * ROWS + tl.arange(0, ROWS))[:, None]
         token = (row // HEADS).to(tl.int64)
         live = tl.load(slots + token, token < tokens, other=-1) >= 0
         query = q + token * q_stride + row % HEADS * HEAD_DIM + LATENT
         angles = cos_sin + tl.load(positions + token, live, other=0) * (2 * HALF)
-        _rotate(query, query, angles, live, 1.0, HALF, HALF_COLUMNS, BLOCK_SIZE, None)
+        _rotate(query, query, angles, live, 1.0, HALF, HALF_COLUMNS, BLOCK_SIZE, None, FP8_NAN)
 
 
 @triton.jit
@@ -163,7 +174,7 @@ def _load_shuffled(
     block = tl.load(blocks + tl.minimum(at // BLOCK_SIZE, (end - 1) // BLOCK_SIZE)).to(tl.int64)
     offset = tl.arange(0, KEYS) % BLOCK_SIZE
     key_at = block * key_strides[0] + offset * PACK
-    key = tl.load(keys + key_at[None, :] + _in_key(feature, BLOCK_SIZE, PACK))
+    key = tl.load(keys + key_at[None, :] + in_key(feature, BLOCK_SIZE, PACK))
     value_at = block * value_strides[0] + offset // PACK * (HEAD_DIM * PACK) + offset % PACK
     value_at = tl.max_contiguous(tl.multiple_of(value_at, PACK), PACK)
     value = tl.load(values + value_at[None, :] + feature * PACK)

@@ -12,7 +12,8 @@ from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import SILU, ExpertWeights, Gating, Projection, Routing
 from atom_plugin.kernels.triton import dense_kernels as kernels
 from atom_plugin.kernels.triton.attention import TritonAttention
-from atom_plugin.kernels.triton.latent import TritonIndexer, TritonLatentAttention
+from atom_plugin.kernels.triton.indexer import TritonIndexer
+from atom_plugin.kernels.triton.latent import TritonLatentAttention
 from atom_plugin.kernels.triton.matrix import Matrix
 from atom_plugin.kernels.triton.moe import TritonExperts, TritonRouter, biases_of
 from atom_plugin.kernels.triton.sampler import BatchedSampler

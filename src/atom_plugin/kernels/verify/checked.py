@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec
+from atom_plugin.contract import AttentionSpec, KVCache
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
@@ -38,6 +38,13 @@ class KernelChoice:
     passed_over: tuple[str, ...]  # why each back end before it was not taken
 
 
+class _Made(NamedTuple):
+    """How an op with a cache was made."""
+
+    kind: str
+    arguments: Sequence[Any]
+
+
 class CheckedBackend(Backend):
     """Chooses once for each op and shape. What it returns is the back end's own op, unwrapped."""
 
@@ -45,6 +52,7 @@ class CheckedBackend(Backend):
         self._backends, self._gpu, self._forced = backends, gpu, forced
         self.name, self.isa, self.device = backends[0].name, gpu.arch, gpu.device
         self.choices: dict[str, KernelChoice] = {}
+        self._paged: dict[object, _Made] = {}
 
     def norm(
         self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
@@ -81,36 +89,69 @@ class CheckedBackend(Backend):
         return self._choose("vocabulary", table, logit_scale, soft_cap)
 
     def attention(self, spec: AttentionSpec, sinks: Tensor | None = None) -> interface.Attention:
-        return self._choose("attention", spec, sinks)
+        return self._choose_paged("attention", spec, sinks)
 
     def indexer(self, spec: AttentionSpec) -> interface.Indexer:
-        return self._choose("indexer", spec)
+        return self._choose_paged("indexer", spec)
+
+    def for_cache(self, op: interface.PagedOp, cache: KVCache) -> interface.PagedOp:
+        """Checks again, on the cache itself, and leaves it as it was."""
+        kind, arguments = made = self._paged[op]
+        at_load = _problem(kind, arguments)
+        problem = f"{at_load} on {_describe(cache.keys)} by {list(cache.keys.stride())}"
+        if problem not in self.choices:
+            rest = self._backends[self._backends.index(self.choices[at_load].backend) :]
+            with torch.inference_mode():  # in which a host may have made the cache
+                names = self._first_right(problem, rest, kind, arguments, cache).kernels(cache)
+            logger.info("atom: %s: prefill runs on %s; decode runs on %s", problem, *names)
+        op = self._make(self.choices[problem].backend, kind, arguments)
+        self._paged[op] = made
+        return op
 
     def sampler(self) -> interface.Sampler:
         return self._choose("sampler")
 
+    def _choose_paged(self, kind: str, *arguments: Any) -> Any:
+        op = self._choose(kind, *arguments)
+        self._paged[op] = _Made(kind, arguments)
+        return op
+
     def _choose(self, kind: str, *arguments: Any) -> Any:
-        problem = f"{kind}({', '.join(map(_describe, arguments))})"
-        on_device = [moved(argument, self.device) for argument in arguments]
+        problem = _problem(kind, arguments)
         if problem in self.choices:
-            return getattr(self.choices[problem].backend, kind)(*on_device)
+            return self._make(self.choices[problem].backend, kind, arguments)
         # These of the reference's read back from the device, which no graph can hold.
         reads_back = kind in ("attention", "indexer", "experts")
         last_resort = [] if reads_back else [ReferenceBackend(self.device)]
+        op = self._first_right(problem, [*self._backends, *last_resort], kind, arguments)
+        choice = self.choices[problem]
+        why = f" ({'; '.join(choice.passed_over)})" if choice.passed_over else ""
+        logger.info("atom: %s runs on %s%s", problem, choice.backend.name, why)
+        return op
+
+    def _make(self, backend: Backend, kind: str, arguments: Sequence[Any]) -> Any:
+        return getattr(backend, kind)(*(moved(argument, self.device) for argument in arguments))
+
+    def _first_right(
+        self,
+        problem: str,
+        backends: Sequence[Backend],
+        kind: str,
+        arguments: Sequence[Any],
+        cache: KVCache | None = None,
+    ) -> Any:
         passed_over: list[str] = []
-        for backend in [*self._backends, *last_resort]:
+        for backend in backends:
             try:
-                op = getattr(backend, kind)(*on_device)
+                op = self._make(backend, kind, arguments)
             except Unsupported as reason:
                 passed_over.append(f"{backend.name}: {reason}")
                 continue
             if backend.name == "aiter" and self.device.type == "cuda":
                 logger.info(_LAST_WORDS, problem)
-            fault = self._fault(kind, op, arguments)
+            fault = self._fault(kind, op, arguments if cache is None else [*arguments, cache])
             if fault is None:
                 self.choices[problem] = KernelChoice(backend, tuple(passed_over))
-                why = f" ({'; '.join(passed_over)})" if passed_over else ""
-                logger.info("atom: %s runs on %s%s", problem, backend.name, why)
                 return op
             failure = f"{backend.name}'s {problem} failed its self-check: {fault}"
             if self._forced:
@@ -130,6 +171,10 @@ class CheckedBackend(Backend):
         except Exception as error:  # a kernel is compiled, and so can fail, on its first call
             return f"it raised {type(error).__name__}: {error}"
         return None if excess <= 1 else f"its error is {excess:.3g} times what is allowed"
+
+
+def _problem(kind: str, arguments: Sequence[Any]) -> str:
+    return f"{kind}({', '.join(map(_describe, arguments))})"
 
 
 def _describe(argument: Any) -> str:

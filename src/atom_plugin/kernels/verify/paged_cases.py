@@ -79,6 +79,7 @@ def selection(
     spec: AttentionSpec,
     sequences: Sequences,
     paging: Paging = VLLM_PAGING,
+    within: KVCache | None = None,
 ) -> Tensor:
     """On small integers, so that sums are exact in any order, and many are tied."""
     generator = torch.Generator().manual_seed(0)
@@ -86,10 +87,7 @@ def selection(
     def integers(*shape: int, dtype: torch.dtype = spec.dtype) -> Tensor:
         return torch.randint(-1, 2, shape, generator=generator).to(device, dtype)
 
-    history, blocks = paged_batch([(0, sum(s)) for s in sequences], paging, device, padding=1)
-    step, _ = paged_batch(sequences, paging, device, padding=1)
-    unwritten = torch.full((blocks, 1, paging.block_size, spec.head_dim), torch.nan)
-    cache = paged_cache(_stored(unwritten.to(device, spec.dtype), spec), paging, spec)
+    history, step, cache = unwritten(spec, sequences, paging, device, within)
     context, tokens = max(map(sum, sequences), default=1), len(step.slots)
     plan = op.new_plan(Limits(len(history.slots), len(step.seq_lens), context))
     plan.update(history)
@@ -102,8 +100,36 @@ def selection(
     return selected[:-1]
 
 
+def unwritten(
+    spec: AttentionSpec,
+    sequences: Sequences,
+    paging: Paging,
+    device: torch.device,
+    within: KVCache | None = None,
+) -> tuple[Batch, Batch, KVCache]:
+    """A step of all the sequences' tokens, one of their new ones, and a cache that holds NaN.
+
+    Each step has one token of padding. Given a cache to work `within`, they take its last blocks.
+    """
+    blocks = count_blocks(sequences, paging, padding=1)
+    shape = blocks, spec.kv_heads, paging.block_size, spec.cached_dim
+    cache = within or paged_cache(
+        torch.empty(shape, dtype=spec.cache_dtype, device=device), paging, spec
+    )
+    for half in (cache.keys, cache.values):
+        half[-blocks:] = 0x7F if spec.fp8 else torch.nan
+    whole, first_block = [(0, sum(each)) for each in sequences], len(cache.keys) - blocks
+    history, step = (
+        paged_batch(each, paging, device, 1, first_block)[0] for each in (whole, sequences)
+    )
+    return history, step, cache
+
+
 def _stored(memory: Tensor, spec: AttentionSpec) -> Tensor:
-    return memory.to(torch.float8_e4m3fn).view(torch.uint8) if spec.fp8 else memory
+    if not spec.fp8:
+        return memory
+    codes = memory.to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes.masked_fill(codes == 0x80, 0)  # no GPU's op writes minus zero
 
 
 def paged_cache(memory: Tensor, paging: Paging, spec: AttentionSpec) -> KVCache:
@@ -114,32 +140,43 @@ def paged_cache(memory: Tensor, paging: Paging, spec: AttentionSpec) -> KVCache:
     return KVCache(*(half.transpose(1, 2).contiguous().transpose(1, 2) for half in halves))
 
 
+def count_blocks(sequences: Sequences, paging: Paging, padding: int = 0) -> int:
+    """Every row of the block table is as wide as the longest needs, and one more."""
+    width = max((-(-sum(each) // paging.block_size) for each in sequences), default=0) + 1
+    return max(len(sequences) + padding, 1) * width
+
+
 def paged_batch(
     sequences: Sequences,
     paging: Paging,
     device: torch.device,
     padding: int = 0,
+    first_block: int = 0,
 ) -> tuple[Batch, int]:
     """A step over shuffled blocks, and how many blocks its cache needs."""
     size = paging.block_size
     sequences = [*sequences, *[(0, 0)] * padding]
-    width = max((-(-(cached + new) // size) for cached, new in sequences), default=0) + 1
-    blocks = max(len(sequences), 1) * width
+    blocks = count_blocks(sequences, paging)
     shuffled = torch.randperm(blocks, generator=torch.Generator().manual_seed(0))
-    table = shuffled.view(-1, width)[: len(sequences)]
+    shuffled = first_block + (shuffled - shuffled[0] - 1) % blocks  # so that the last one is used
+    table = shuffled.view(max(len(sequences), 1), -1)[: len(sequences)]
     places = [(s, p) for s, (old, new) in enumerate(sequences) for p in range(old, old + new)]
     owners, positions = torch.tensor(places, dtype=torch.int64).view(-1, 2).unbind(1)
     slots = table[owners, positions // size] * size + positions % size
 
     def index(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=paging.index_dtype, device=device)
+        return torch.tensor(values, dtype=paging.index_dtype, device="cpu")
 
+    query_start = index([0, *itertools.accumulate(new for _, new in sequences)])
+    seq_lens = index([cached + new for cached, new in sequences])
     batch = Batch(
-        query_start=index([0, *itertools.accumulate(new for _, new in sequences)]),
-        seq_lens=index([cached + new for cached, new in sequences]),
-        positions=index(positions.tolist() + [0] * padding).long(),
+        query_start=query_start.to(device),
+        seq_lens=seq_lens.to(device),
+        positions=index(positions.tolist() + [0] * padding).to(device, torch.int64),
         block_table=table.to(device, torch.int32),
-        slots=index(slots.tolist() + [-1] * padding).long(),
+        slots=index(slots.tolist() + [-1] * padding).to(device, torch.int64),
         max_query_len=max((new for _, new in sequences), default=0),
+        query_start_cpu=query_start,
+        seq_lens_cpu=seq_lens,
     )
     return batch, blocks

@@ -44,28 +44,40 @@ class AtomAttentionBackend(AttentionBackend):
         for layer in layers:
             spec = _spec(layer, runner.dtype)
             state = PagedKV(spec, backend().attention(spec))
-            self._layers[layer.layer_id] = state.kernel, *self._memory_of(layer.layer_id, state)
+            cache, plan = self._memory_of(layer.layer_id, state)
+            self._layers[layer.layer_id] = state.kernel, cache, plan
 
     def _memory_of(self, layer: int, state: PagedKV) -> tuple[KVCache, Plan]:
         pool = self.token_to_kv_pool
         slides = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer][1]
+        cache = kv_pools.views(pool, layer, state.spec)
+        state.kernel = backend().for_cache(state.kernel, cache)
         if slides not in self._plans:
             self._plans[slides] = state.kernel.new_plan(self._limits)
-        return kv_pools.views(pool, layer, state.spec), self._plans[slides]
+        return cache, self._plans[slides]
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         step = forward_batch
         if step.forward_mode.is_decode():
             query_start, max_query_len = self._counting[: step.batch_size + 1], 1
+            query_start_cpu = None
         else:
             query_start = torch.cat([self._counting[:1], step.extend_seq_lens.cumsum(0)])
             max_query_len = max(step.extend_seq_lens_cpu)
+            query_start_cpu = torch.tensor([0, *step.extend_seq_lens_cpu], device="cpu").cumsum(0)
         longest = int(step.seq_lens_cpu.max())
         table = self._slots_by_request[:, : longest : self._page_size]
         table = table.index_select(0, step.req_pool_indices)
         self._update_plans(
             Batch(
-                query_start, step.seq_lens, step.positions, table, step.out_cache_loc, max_query_len
+                query_start,
+                step.seq_lens,
+                step.positions,
+                table,
+                step.out_cache_loc,
+                max_query_len,
+                query_start_cpu,
+                step.seq_lens_cpu,
             )
         )
 

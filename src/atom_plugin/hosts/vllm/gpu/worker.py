@@ -7,7 +7,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from atom_plugin.hosts import stopping
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST, seams
-from atom_plugin.hosts.vllm.model.verification import verify_and_announce
+from atom_plugin.hosts.vllm.model.verification import check_caches, verify_and_announce
 
 SEAMS = (
     Seam(
@@ -29,6 +29,7 @@ class AtomGpuWorker(Worker):
 
     @stopping.exit_on_refusal()
     def compile_or_warm_up_model(self) -> Any:
+        check_caches(self.get_model())
         times = super().compile_or_warm_up_model()
         verify_and_announce(self.vllm_config, self.get_model())
         return times

@@ -68,6 +68,8 @@ class PlanBuilder(AttentionMetadataBuilder):
                 step.block_table_tensor,
                 step.slot_mapping,
                 step.max_query_len,
+                step.query_start_loc_cpu,
+                step.seq_lens_cpu_upper_bound,
             )
         )
         return self._plan

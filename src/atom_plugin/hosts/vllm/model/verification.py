@@ -7,7 +7,13 @@ from vllm.distributed import get_tp_group
 from atom_plugin.hosts import loading
 from atom_plugin.hosts.vllm import HOST
 from atom_plugin.hosts.vllm.model.attention import AtomAttentionBackend
+from atom_plugin.hosts.vllm.model.wrapper import AtomModel
 from atom_plugin.hosts.vllm.scheduler import AtomScheduler
+
+
+def check_caches(model: Any) -> None:
+    if isinstance(model, AtomModel):
+        model.check_caches()
 
 
 def verify_and_announce(config: Any, model: Any) -> None:

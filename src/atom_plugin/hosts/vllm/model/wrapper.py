@@ -80,6 +80,12 @@ class AtomModel(HostedModel):
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
 
+    def check_caches(self) -> None:
+        """Once vLLM has allocated them, and before it captures a graph."""
+        for name, state in self.decoder.state.items():
+            cache = KVCache.within(self.caches[name].kv_cache, state.spec)
+            state.kernel = self.decoder.build.backend.for_cache(state.kernel, cache)
+
     def _memory_of(self, name: str, state: PagedKV) -> tuple[KVCache, Plan]:
         layer, plans = self.caches[name], get_forward_context().attn_metadata
         return KVCache.within(layer.kv_cache, state.spec), plans[layer.layer_name]

@@ -6,12 +6,14 @@ AITER moves modules and reorders parameters between releases, so each is probed 
 import contextlib
 import functools
 import importlib
+import importlib.metadata
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from packaging.version import InvalidVersion, Version
 
 from atom_plugin.kernels.interface import Unsupported
 
@@ -53,6 +55,16 @@ def assuming_all_present() -> Iterator[None]:
         yield
     finally:
         _assumed = False
+
+
+def is_at_least(release: str) -> bool:
+    """For a fix that no signature shows. A build that does not say what it is counts as older."""
+    if _assumed:
+        return True
+    try:
+        return Version(importlib.metadata.version("amd-aiter")) >= Version(release)
+    except (importlib.metadata.PackageNotFoundError, InvalidVersion):
+        return False
 
 
 @functools.cache
