@@ -18,9 +18,10 @@ SOURCES = Path(atom_plugin.kernels.cpu.__file__).with_name("csrc")
 LIBRARY = os.environ.get("KERNEL_TEST_LIBRARY")
 
 
-def build(*flags, compiler="gcc", program=None):
+def build(*flags, compiler="gcc", program=None, pool=SOURCES / "pool.c"):
     """The kernels as a shared library, or linked into `program`. Cached by content."""
-    sources = [*sorted(SOURCES.glob("*.c")), *([program] if program else [])]
+    kernels = sorted(path for path in SOURCES.glob("*.c") if path.name != "pool.c")
+    sources = [*kernels, pool, *([program] if program else [])]
     flags = [*(SOURCES / "compile_flags.txt").read_text().split(), "-fPIC", f"-I{SOURCES}", *flags]
     content = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.h")))
 
@@ -38,8 +39,8 @@ def build(*flags, compiler="gcc", program=None):
         strict = ["-Wall", "-Wextra", "-Werror"]
         return cached([compiler, *flags, *strict, "-c", source], content + source.read_bytes())
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compiled, sources))
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        objects = list(compilers.map(compiled, sources))
     return cached([compiler, *flags, *objects, "-static" if program else "-shared", "-lm"], b"")
 
 

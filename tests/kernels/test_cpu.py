@@ -179,13 +179,39 @@ def test_attention_at_the_widest_head_and_the_largest_group(backend):
         check(paged_cases.attention, backend, spec.dtype, spec, sequences)
 
 
-def test_a_token_is_not_poisoned_by_a_later_one(backend):
-    sequence = Sequence(backend, AttentionSpec(2, 1, 32, 0.2, torch.bfloat16), 30)
+@pytest.mark.parametrize("sliding_window", [None, 16_000])
+def test_split_attention_in_several_waves(backend, sliding_window):
+    """A wave of three threads holds 60 segments of 96 rows, so a group outlasts two of them."""
+    spec = AttentionSpec(24, 1, 256, 0.06, torch.bfloat16, sliding_window)
+    batch, blocks = paged_cases.paged_batch([(16_381, 6)], paged_cases.VLLM_PAGING, CPU)
+    memory = normal(blocks, 1, paged_cases.VLLM_PAGING.block_size, 512, dtype=spec.dtype)
+    op, q = backend.attention(spec), normal(6, 24 * 256, dtype=spec.dtype)
+    (plan := op.new_plan(Limits(6, 1, 1 << 15))).update(batch)
+    results = q.new_zeros((3, *q.shape))
+    for threads, out in zip((1, 3, 64), results, strict=True):
+        backend.library.threads = threads
+        op.run(out, q, KVCache.within(memory, spec), plan)
+    assert (results == results[0]).all()
+
+
+def test_split_and_whole_groups_in_one_step(backend):
+    spec = AttentionSpec(4, 2, 32, 0.2, torch.bfloat16)
+    sequences = [(3, 1), (2000, 5), (0, 60), (130, 1), (1500, 1)]
+    backend.library.threads = 1
+    wanted, *_ = paged_cases.attention(backend, spec, sequences)
+    backend.library.threads = 3
+    assert torch.equal(paged_cases.attention(backend, spec, sequences)[0], wanted)
+
+
+@pytest.mark.parametrize("cached", [0, 300], ids=["whole", "split"])
+def test_a_token_is_not_poisoned_by_a_later_one(backend, cached):
+    backend.library.threads = 2
+    sequence = Sequence(backend, AttentionSpec(2, 1, 32, 0.2, torch.bfloat16), cached + 30)
     sequence.write()
-    before = sequence.attend(0, 30)
-    sequence.v[20] = torch.inf
+    before = sequence.attend(cached, cached + 30)
+    sequence.v[cached + 20] = torch.inf
     sequence.write()
-    after = sequence.attend(0, 30)
+    after = sequence.attend(cached, cached + 30)
     assert torch.equal(after[:20], before[:20]) and not after[20:].isfinite().any()
 
 

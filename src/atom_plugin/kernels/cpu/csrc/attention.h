@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, for prefill and decode alike.
+// Causal attention of a group of query rows over the paged cache, for prefill and decode alike.
 //
 // Each segment of keys gives a row a softmax of its own, and these are merged in key order. So the
 // result is the same whether one thread walks the segments or several share them.
@@ -6,16 +6,14 @@
 #include "segment.h"
 #include "step.h"
 
-enum {
-    GROUP_ROWS = 96,  // query rows that share one packing of the keys
-    MAX_SPLIT_BYTES = 256 << 20,
-};
+enum { GROUP_ROWS = 96 };  // query rows that share one packing of the keys
 
 // Query rows of one sequence that read one KV head. Row r is token r / heads-per-KV-head.
 typedef struct {
     i64 sequence, kv_head;
     i64 first_token, first_position;  // of the sequence's row 0
     Range rows;
+    bool is_poisoned;  // it was split, and a row came out infinite or NaN
 } Group;
 
 // A row's softmax over some keys, not yet divided by its total.
@@ -26,11 +24,7 @@ typedef struct {
 
 typedef struct {
     const Attend *call;
-    const Group *groups;
-    i64 count, heads_per_kv, features, partial_bytes;  // the features are a value's, padded
-    // When threads share segments: every partial, as [group][segment][row].
-    char *shared;
-    i64 segments, group_rows, parts;
+    i64 heads_per_kv, features, partial_bytes;  // the features are a value's, padded
 } Attention;
 
 INLINE Partial *partial_at(const Attention *job, char *partials, i64 i) {
@@ -60,6 +54,10 @@ INLINE Range visible(const Attention *job, const Group *group, Range rows) {
 
 INLINE Range segments_of(Range keys) {
     return (Range){keys.first / SEGMENT, ceil_div(keys.end, SEGMENT)};
+}
+
+INLINE Range segments_seen(const Attention *job, const Group *group) {
+    return segments_of(visible(job, group, group->rows));
 }
 
 // Leaves only the scores in `seen`, of the `count`, and returns the highest.
@@ -172,7 +170,8 @@ typedef struct {
     i64 segment;
 } Next;
 
-// Walks `segments`. Their partials are merged into `merged`, or else each kept in `apart`.
+// Walks `segments`. Their partials are merged into `merged`, or else kept in `apart`, as
+// [segment][row].
 static void walk(const Attention *job, const Group *group, Range segments, char *merged,
                  char *apart, Next next) {
     ALIGNED char queries[GROUP_ROWS * MAX_HEAD_DIM * 4];
@@ -203,9 +202,12 @@ static void walk(const Attention *job, const Group *group, Range segments, char 
         Lines lines = list_lines(list, layer, upcoming);
         FOR_TILES(tile) {
             i64 count = round_up(min(visible(job, group, tile).end - s * SEGMENT, SEGMENT), CHUNK);
-            if (count <= 0 && merged) continue;
-            i64 r = tile.first - first, nth = (s - segments.first) * job->group_rows + r;
+            i64 r = tile.first - first, nth = (s - segments.first) * length(group->rows) + r;
             char *to = merged ? partials : (char *)partial_at(job, apart, nth);
+            if (count <= 0) {
+                for (i64 i = 0; i < length(tile); i++) partial_at(job, to, i)->total = 0;
+                continue;
+            }
             const char *staged = queries + r * query_bytes;
             attend_tile(job, group, tile, staged, &segment, s * SEGMENT, count, to, &lines);
             for (i64 i = 0; merged && i < tile.end - tile.first; i++)
@@ -220,139 +222,19 @@ static bool attend_rows(const Attention *job, const Group *group, Next next) {
     ALIGNED char merged[GROUP_ROWS * (sizeof(Partial) + MAX_HEAD_DIM * 4)];
     const i64 rows = group->rows.end - group->rows.first;
     for (i64 r = 0; r < rows; r++) memset(partial_at(job, merged, r), 0, job->partial_bytes);
-    walk(job, group, segments_of(visible(job, group, group->rows)), merged, NULL, next);
+    walk(job, group, segments_seen(job, group), merged, NULL, next);
     bool finite = true;
     for (i64 r = 0; r < rows; r++)
         finite &= write_row(job, group, group->rows.first + r, partial_at(job, merged, r));
     return finite;
 }
 
-// A task's segments, of the `parts` that its group is cut into.
-INLINE Range own_segments(const Attention *job, i64 task) {
-    const Group *group = &job->groups[task / job->parts];
-    Range all = segments_of(visible(job, group, group->rows));
-    Range own = part_of(all.end - all.first, job->parts, task % job->parts);
-    return (Range){all.first + own.first, all.first + own.end};
-}
-
-static Next after(const Attention *job, i64 task) {
-    if (++task == job->count * job->parts) return (Next){0};
-    return (Next){&job->groups[task / job->parts], own_segments(job, task).first};
-}
-
-static void attend_group(const void *data, i64 index) {
-    const Attention *job = data;
-    Group group = job->groups[index];
-    if (attend_rows(job, &group, after(job, index))) return;
-    // A zero weight does not hide an infinite value, so keep each token from its neighbours' keys.
-    for (i64 r = group.rows.first, end = group.rows.end; r < end; r = group.rows.end) {
-        group.rows = (Range){r, min(round_up(r + 1, job->heads_per_kv), end)};
+// A zero weight does not hide an infinite value, so this keeps each token from its neighbours' keys.
+static void attend_token_by_token(const Attention *job, Group group) {
+    const Range all = group.rows;
+    if (all.first / job->heads_per_kv == (all.end - 1) / job->heads_per_kv) return;
+    for (i64 r = all.first; r < all.end; r = group.rows.end) {
+        group.rows = (Range){r, min(round_up(r + 1, job->heads_per_kv), all.end)};
         attend_rows(job, &group, (Next){0});
     }
-}
-
-INLINE char *shared_partials(const Attention *job, i64 group, i64 nth_segment) {
-    i64 first = (group * job->segments + nth_segment) * job->group_rows;
-    return (char *)partial_at(job, job->shared, first);
-}
-
-static void attend_part(const void *data, i64 task) {
-    const Attention *job = data;
-    const Group *group = &job->groups[task / job->parts];
-    Range own = own_segments(job, task), all = segments_of(visible(job, group, group->rows));
-    char *partials = shared_partials(job, task / job->parts, own.first - all.first);
-    if (own.first < own.end) walk(job, group, own, NULL, partials, after(job, task));
-}
-
-static void merge_parts(const void *data, i64 index) {
-    const Attention *job = data;
-    const Group *group = &job->groups[index];
-    Range all = segments_of(visible(job, group, group->rows));
-    for (i64 r = 0; r < group->rows.end - group->rows.first; r++) {
-        Partial *merged = partial_at(job, shared_partials(job, index, 0), r);
-        for (i64 s = 1; s < all.end - all.first; s++)
-            merge(job, merged, partial_at(job, shared_partials(job, index, s), r));
-        write_row(job, group, group->rows.first + r, merged);
-    }
-}
-
-typedef struct {
-    i64 groups, most_tokens, most_segments;
-} Survey;
-
-// How many of a sequence's rows may be grouped. Tokens that select their keys have none in common.
-INLINE i64 rows_alike(const Layer *layer, Sequence sequence) {
-    return (layer->index_topk ? 1 : sequence.tokens) * layer->heads / layer->kv_heads;
-}
-
-static Error survey_step(const Attend *call, Survey *survey) {
-    const Layer *layer = &call->layer;
-    for (i64 s = 0; s < layer->step->sequences; s++) {
-        Sequence sequence = sequence_at(layer->step, s);
-        Error error = check_sequence(layer, sequence, call->tokens);
-        if (error) return error;
-        if (!sequence.tokens) continue;
-        Range keys = {visible_from(layer, sequence.cached).first,
-                      visible_from(layer, sequence.cached + sequence.tokens - 1).end};
-        error = layer->index_topk ? check_selected(layer, s, sequence, call->selected)
-                           : check_blocks(layer, s, keys);
-        if (error) return error;
-        Range segments = segments_of(keys);
-        i64 groups = ceil_div(rows_alike(layer, sequence), GROUP_ROWS) * layer->kv_heads;
-        survey->groups += groups * (layer->index_topk ? sequence.tokens : 1);
-        survey->most_tokens = max(survey->most_tokens, sequence.tokens);
-        survey->most_segments = max(survey->most_segments, segments.end - segments.first);
-    }
-    return NULL;
-}
-
-static void list_groups(const Layer *layer, Group *groups) {
-    for (i64 s = 0; s < layer->step->sequences; s++) {
-        Sequence sequence = sequence_at(layer->step, s);
-        i64 rows = sequence.tokens * layer->heads / layer->kv_heads;
-        for (i64 head = 0; head < layer->kv_heads; head++)
-            for (i64 r = 0, end; r < rows; r = end) {
-                end = min(r + GROUP_ROWS, round_up(r + 1, rows_alike(layer, sequence)));
-                *groups++ = (Group){s, head, sequence.first_token, sequence.cached, {r, end}};
-            }
-    }
-}
-
-static Error attend(const void *arguments) {
-    const Attend *call = arguments;
-    const Layer *layer = &call->layer;
-    Survey survey = {0};
-    Error error = survey_step(call, &survey);
-    if (error || !survey.groups) return error;
-
-    Attention job = {
-        .call = call,
-        .count = survey.groups,
-        .parts = 1,
-        .heads_per_kv = layer->heads / layer->kv_heads,
-        .features = round_up(layer->value_dim, CHUNK),
-        .segments = survey.most_segments,
-    };
-    job.partial_bytes = sizeof(Partial) + job.features * 4;
-    job.group_rows = min(job.heads_per_kv, GROUP_ROWS);
-    // A few decoding sequences cannot keep the threads busy, unless they share the segments.
-    i64 threads = pool_threads();
-    i64 shared_bytes = survey.groups * job.segments * job.group_rows * job.partial_bytes;
-    bool split = threads > 1 && survey.most_tokens == 1 && survey.groups < 4 * threads &&
-                 job.segments > 1 && shared_bytes <= MAX_SPLIT_BYTES;
-
-    i64 groups_bytes = round_up(survey.groups * sizeof(Group), CACHE_LINE);
-    char *workspace = pool_workspace(groups_bytes + (split ? shared_bytes : 0));
-    if (!workspace) return OUT_OF_MEMORY;
-    list_groups(layer, (Group *)workspace);
-    job.groups = (Group *)workspace;
-    if (split) {
-        job.shared = workspace + groups_bytes;
-        job.parts = min(job.segments, threads);
-        pool_run(attend_part, &job, survey.groups * job.parts);
-        pool_run(merge_parts, &job, survey.groups);
-    } else {
-        pool_run(attend_group, &job, survey.groups);
-    }
-    return NULL;
 }

@@ -23,6 +23,8 @@ typedef struct {
     i64 first, end;
 } Range;
 
+INLINE i64 length(Range range) { return range.end - range.first; }
+
 // Part `i` of `total` things cut into `parts` nearly equal ones.
 INLINE Range part_of(i64 total, i64 parts, i64 i) {
     return (Range){total * i / parts, total * (i + 1) / parts};

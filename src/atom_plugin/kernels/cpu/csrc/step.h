@@ -33,9 +33,9 @@ INLINE Error check_blocks(const Layer *layer, i64 s, Range keys) {
 
 // It looks at no more blocks than keys are selected, so that its cost too is bounded.
 static Error check_selected(const Layer *layer, i64 s, Sequence sequence, Rows selected) {
-    const i64 length = sequence.cached + sequence.tokens;
-    const bool each = sequence.tokens * layer->index_topk < length / layer->block_size;
-    Error error = each ? NULL : check_blocks(layer, s, (Range){0, length});
+    const i64 seq_len = sequence.cached + sequence.tokens;
+    const bool each = sequence.tokens * layer->index_topk < seq_len / layer->block_size;
+    Error error = each ? NULL : check_blocks(layer, s, (Range){0, seq_len});
     for (i64 t = 0; t < sequence.tokens && !error; t++) {
         const int32_t *keys = (const int32_t *)row(selected, sequence.first_token + t);
         for (i64 i = 0; i < min(sequence.cached + t + 1, layer->index_topk) && !error; i++)

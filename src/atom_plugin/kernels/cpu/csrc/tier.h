@@ -26,7 +26,7 @@ PRAGMA(GCC target(TARGET))
 #endif
 #endif
 
-#include "attention.h"
+#include "attend.h"
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
