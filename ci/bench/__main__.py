@@ -16,6 +16,7 @@ from ci.bench.contenders import (
     contenders,
     contenders_but_sglang,
     int8_contenders,
+    unwind_on_signals,
 )
 from ci.bench.workloads import FIRST_TOKEN, LONG, ONE, SIXTEEN
 from tests.e2e.server import SMOLLM
@@ -47,7 +48,9 @@ ALONE = {
 
 def main():
     parts = [*COMPARISONS, *ALONE]
-    parser = argparse.ArgumentParser(prog="ci/benchmark", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="ci/benchmark", description=__doc__, epilog="For a GPU, see `ci/benchmark gpu --help`."
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default: {' '.join(parts)}")
     parser.add_argument("--rounds", type=int, help="by default 5, or 3 for the larger models")
     parser.add_argument("--skip", type=re.compile, metavar="REGEX", help="of 'PART server name'")
@@ -56,6 +59,7 @@ def main():
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no part {', '.join(unknown)}. There are: {', '.join(parts)}")
     sys.stdout.reconfigure(line_buffering=True)
+    unwind_on_signals()
     cpu = re.search(r"model name\s*: (.*)", CPU)
     print(machine := f"{cpu[1] if cpu else 'unknown CPU'}, {len(CORES)} cores")
     for part in args.parts or parts:

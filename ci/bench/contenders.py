@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -36,6 +38,8 @@ class Contender:
     slots: int = sys.maxsize
     context: int = LONGEST
     worth_it_if: "Contender | None" = None  # that one still leads its family at something
+    log: Path | None = None  # by default, a file that goes with the server
+    patience: float = math.inf  # seconds, for it to start
 
     def takes(self, workload):
         return workload.clients <= self.slots and workload.tokens_in < self.context
@@ -50,27 +54,31 @@ class Contender:
         self.url = f"http://127.0.0.1:{port}"
         command = [str(word() if callable(word) else word) for word in self.command]
         command += ["--host", "127.0.0.1", "--port", str(port)]
-        with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w+") as log:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            open(self.log or f"{scratch}/log", "w+") as log,
+        ):
             rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous"}
             env = os.environ | LOOPBACK | rendezvous | self.env
             started = time.monotonic()
-            self._process = psutil.Popen(command, env=env, stdout=log, stderr=subprocess.STDOUT)
+            self._process = psutil.Popen(
+                command, env=env, stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+            )
             try:
                 while not self._healthy():
-                    if self._process.poll() is not None:
-                        sys.exit(
-                            f"{self.name} did not start:\n{Path(log.name).read_text()[-4000:]}"
-                        )
+                    late = time.monotonic() - started > self.patience
+                    if late or self._process.poll() is not None:
+                        when = f" within {self.patience} s" if late else ""
+                        tail = Path(log.name).read_text(errors="replace")[-4000:]
+                        sys.exit(f"{self.name} did not start{when}:\n{tail}")
                     time.sleep(0.25)
                 self.start_seconds = time.monotonic() - started
-                if "--plugin" in command and "atom: active" not in Path(log.name).read_text():
+                if "--plugin" in command and b"atom: active" not in Path(log.name).read_bytes():
                     sys.exit(f"the plugin is not active in {self.name}")
                 self.idle_bytes = self.resident_bytes()
                 yield self
             finally:
-                for process in self._processes():
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.kill()
+                end_session(self._process)
 
     def resident_bytes(self):
         """Memory that its processes hold, apart from the libraries that they map."""
@@ -89,6 +97,31 @@ class Contender:
             return httpx.get(f"{self.url}/health", timeout=60, trust_env=False).status_code == 200
         except httpx.TransportError:
             return False
+
+
+def unwind_on_signals():
+    """Servers have sessions of their own, so they end only if this process gets to end them."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+
+
+def end_session(leader):
+    """Ends a process that leads a session and all that it started, and waits for their memory."""
+    members = set()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if leader.poll() is None:  # Some may have sessions of their own.
+            members.update(psutil.Process(leader.pid).children(recursive=True))
+    for process in psutil.process_iter():  # and some may be orphans
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(process.pid) == leader.pid:
+                members.add(process)
+    for process in members:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs([each for each in members if each.pid != leader.pid], timeout=10)
+    with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+        leader.wait(60)  # One that is stuck in a GPU's driver never ends.
 
 
 def ours(model, *flags, family=US):

@@ -5,7 +5,7 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -20,6 +20,7 @@ class Workload:
     # "output" counts the whole time. "prompt" is the prompt's tokens over the time to the first
     # token. "decode" leaves that time out, so its prompt may come from the prefix cache.
     scored: str = "output"
+    vocabulary: int = field(default=40_000, repr=False)  # Its prompts' tokens are below this.
 
     def run(self, server, model, seed):
         """Each client streams one request after another. Equal seeds give equal prompts."""
@@ -27,11 +28,15 @@ class Workload:
         def client(number):
             tokens = random.Random(f"{self} {seed * (self.scored != 'decode')} {number}")
             for _ in range(self.requests_each):
-                prompt = tokens.choices(range(100, 40_000), k=self.tokens_in)
+                prompt = tokens.choices(range(100, self.vocabulary), k=self.tokens_in)
                 body = {"model": model, "prompt": prompt, "max_tokens": self.tokens_out}
                 body |= {"temperature": 0, "ignore_eos": True}
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
                 with http.stream("POST", "/v1/completions", json=body) as reply:
+                    if reply.is_error:
+                        sys.exit(
+                            f"{server.name} answered {reply.status_code}: {reply.read()[:500]}"
+                        )
                     pieces = reply.iter_raw()
                     # llama.cpp sends keep-alive comments during a long prompt.
                     text, first = next(p for p in pieces if b"data: " in p), time.perf_counter()

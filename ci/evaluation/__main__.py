@@ -3,6 +3,7 @@
 import argparse
 import functools
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,7 +79,7 @@ def _evaluate(job: str, entry: catalogue.Entry, args: argparse.Namespace) -> Ite
         return
     tasks = _tasks_of(entry["model"], args.data_dir, bool(entry["hardware"]["amd_gpus"]))
     measured = {}
-    with subjects.start(job, entry, Path(sys.executable).parent if args.installed else None) as it:
+    with subjects.start(job, entry, _installed_bin(job) if args.installed else None) as it:
         for task, settings in entry["tasks"].items():
             rows = min(settings["rows"], args.limit or settings["rows"])
             print(f"--- {task}, {rows} rows", flush=True)
@@ -97,6 +98,11 @@ def _evaluate(job: str, entry: catalogue.Entry, args: argparse.Namespace) -> Ite
             full_rows = rows if baseline else entry["tasks"][task]["rows"]
             fields = judge(threshold, float(scores[metric]), rows, full_rows, reference)
             yield Result(job, entry["name"], task=task, metric=metric, **fields)
+
+
+def _installed_bin(job: str) -> Path:
+    """vLLM is started by its script, which a system's Python keeps in another folder."""
+    return Path(sysconfig.get_path("scripts")) if job == "vllm" else Path(sys.executable).parent
 
 
 @functools.cache
