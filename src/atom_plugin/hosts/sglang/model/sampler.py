@@ -95,10 +95,12 @@ def _random_seeds(rows: int) -> Tensor:
 
 def _with_seeds(build: Callable[..., Any], cls: type, batch: Any, *args: Any) -> Any:
     sampling_info = build(cls, batch, *args)
-    sampling_info.sampling_seed = seeds = _random_seeds(len(batch.reqs))
+    seeds = _random_seeds(len(batch.reqs))
     for row, request in enumerate(batch.reqs):
         if request.sampling_params.sampling_seed is not None:
             seeds[row] = request.sampling_params.sampling_seed
+    # SGLang drops a finished request's row with indices that are on the device.
+    sampling_info.sampling_seed = seeds.to(sampling_info.temperatures.device, non_blocking=True)
     return sampling_info
 
 
