@@ -56,6 +56,17 @@ def test_two_models_share_a_back_end_and_nothing_else(tmp_path):
             assert torch.equal(runner.model.logits(states), wanted[start : start + 20])
 
 
+def test_logits_go_to_the_callers_buffer(tmp_path):
+    runner = Runner(save(tmp_path, "llama"), CpuBackend(), torch.bfloat16)
+    (hidden,) = runner.hidden([TOKENS[:3]])
+    wanted = runner.model.logits(hidden)
+    out = torch.zeros_like(wanted)
+    assert runner.model.logits(hidden, out) is out and torch.equal(out, wanted)
+    for unfit in (out[:2], out[:, 1:], out.bfloat16()):
+        with pytest.raises(ValueError, match="do not fit"):
+            runner.model.logits(hidden, unfit)
+
+
 @pytest.mark.parametrize(
     "part, cause",
     [

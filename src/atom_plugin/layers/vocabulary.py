@@ -49,12 +49,18 @@ class EmbeddingAndHead:
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
         self._embedding.embed(out, token_ids)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        out = hidden.new_empty((hidden.shape[0], self._rows), dtype=torch.float32)
-        self._head.logits(out, hidden)
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        shape = hidden.shape[0], self._vocab_size
+        if out is None:
+            out = hidden.new_empty(shape, dtype=torch.float32)
+        elif out.shape != shape or out.dtype != torch.float32:
+            raise ValueError(f"fp32 logits of {shape} do not fit {out.dtype}{list(out.shape)}")
         if self._tp_group.size == 1:
+            self._head.logits(out, hidden)
             return out
-        return self._tp_group.all_gather(out)[:, : self._vocab_size].contiguous()
+        own = out.new_empty((len(out), self._rows))
+        self._head.logits(own, hidden)
+        return out.copy_(self._tp_group.all_gather(own)[:, : self._vocab_size])
 
 
 def _views(build: Builder, vocab_size: int, hidden_size: int, tied: bool) -> tuple[Weight, Weight]:

@@ -103,8 +103,9 @@ class Model:
             self._recorded[tokens]()
         return self._normed[:tokens] if self.is_last else residual
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.logits(hidden)
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """fp32 [tokens, vocabulary], written to `out` if it is given."""
+        return self._vocabulary.logits(hidden, out)
 
     def tapped(self, tokens: int) -> list[Tensor]:
         """Copies of the hidden states that entered each tapped layer in the last step."""

@@ -132,7 +132,14 @@ TOKEN_BYTES = Seam(
 HEAD = Seam(
     "sglang.srt.layers.logits_processor:LogitsProcessor._get_logits",
     "our model computes its own logits",
-    ("hidden_states", "lm_head"),
+    ("hidden_states", "lm_head", "logits_metadata"),
+)
+LOGITS_BUFFERS = tuple(
+    Seam(f"sglang.srt.{owner}.next_token_logits_buffer", "every graph writes its logits there")
+    for owner in (
+        "model_executor.forward_batch_info:ForwardBatch",
+        "layers.logits_processor:LogitsMetadata",
+    )
 )
 LOGPROBS = Seam(
     "sglang.srt.layers.logprob_processor:OutputLogprobProcessor.compute_logprobs",
@@ -193,6 +200,7 @@ SHELL: tuple[Seam, ...] = (
     KV_BUFFERS,
     WINDOW_SLOTS,
     HEAD,
+    *LOGITS_BUFFERS,
     LOGPROBS,
     SAMPLE,
     *map(server_field, _DEFAULTS.split()),

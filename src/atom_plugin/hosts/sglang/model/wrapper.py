@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
 from sglang.srt.runtime_context import get_model, get_schedule, get_server_args
 from torch import Tensor
@@ -42,7 +41,8 @@ class AtomModel(HostedModel):
         step = forward_batch
         hidden = self.decoder.forward(input_ids)
         if step.forward_mode.is_decode() and not step.capture_hidden_mode:
-            return LogitsProcessorOutput(next_token_logits=self.decoder.logits(hidden))
+            logits = self.decoder.logits(hidden, _logits_buffer(step))
+            return LogitsProcessorOutput(next_token_logits=logits)
         # A copy, since SGLang may read hidden states after the next step has run.
         with OurLogSoftmax():
             return self.logits_processor(input_ids, hidden.clone(), self.decoder, step)
@@ -51,9 +51,15 @@ class AtomModel(HostedModel):
 class _LogitsProcessor(LogitsProcessor):
     """SGLang picks the rows that need logits, and the decoder stands in for its head."""
 
-    def _get_logits(self, hidden_states: Tensor, lm_head: Any, *_: Any, **__: Any) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            return lm_head.logits(hidden_states)
+    def _get_logits(
+        self, hidden_states: Tensor, lm_head: Any, logits_metadata: Any, *_: Any, **__: Any
+    ) -> Tensor:
+        return lm_head.logits(hidden_states, _logits_buffer(logits_metadata))
+
+
+def _logits_buffer(step: Any) -> Tensor | None:
+    """SGLang keeps each graph's output, so all its graphs must write to this one buffer."""
+    return step.next_token_logits_buffer if step.forward_mode.is_decode() else None
 
 
 def step_limits(context: int) -> Limits:
