@@ -1,4 +1,4 @@
-"""The graph recorder replays sound ops, and fails on each thing that a device's graph gets wrong."""
+"""The graph recorder replays sound ops, and fails on whatever a device's graph gets wrong."""
 
 import functools
 

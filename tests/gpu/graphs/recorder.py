@@ -80,14 +80,15 @@ class Graph:
             _TorchOps(),
         ):
             yield
-        self._memory.undo_writes()  # A device runs nothing while it captures.
+        with torch._C.DisableTorchFunction():
+            self._memory.undo_writes()  # A device runs nothing while it captures.
         if makers := self._memory.makers_of_what_is_kept():
             raise GraphError(f"memory of the graph's pool is kept after the capture: {makers[0]}")
 
     def replay(self):
         pool = {}
         for each in self.launches:
-            with _blaming(each):
+            with _blaming(each), torch._C.DisableTorchFunction():
                 each.replay(pool)
 
     def require_same_launches(self, other):
@@ -135,7 +136,7 @@ def _caller():
     """The nearest line that is not torch's, Triton's or this folder's."""
     for frame, line in traceback.walk_stack(None):
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("torch.", "triton.", "tests.gpu.aiter_bypass", __name__)):
+        if not module.startswith(("torch.", "triton.", "tests.gpu.aiter_bypass", __package__)):
             return f"{Path(frame.f_code.co_filename).name}:{line}"
 
 
