@@ -4,6 +4,7 @@ import json
 import shlex
 
 import pytest
+import yaml
 
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.flags import FlagTable, NoEffect
@@ -93,6 +94,12 @@ def test_quantisation_at_load_reaches_our_model(request, machine, tmp_path):
     online, (line,) = run(_online_config_and_log, model, flags)
     assert online == {"global_quant_config": "mxfp4", "exclude_layer": "*attn*"}
     assert f"{starter().EXTRAS} has no effect" in line
+
+
+def test_quantisation_at_load_from_a_yaml_config(in_host, llama, tmp_path):
+    path = tmp_path / "serve.yaml"
+    path.write_text(yaml.safe_dump({starter().EXTRAS[2:]: {"online_quant_config": ONLINE}}))
+    assert in_host(_online_config_and_log, llama, f"--config {path}") == (ONLINE, [])
 
 
 @pytest.mark.parametrize(

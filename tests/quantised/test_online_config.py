@@ -63,6 +63,7 @@ def test_the_extras_may_hold_more():
         ({"online_quantization_config": PTPC}, "spell it online_quant_config"),
         ({"online_quant": PTPC}, "spell it online_quant_config"),
         (str({"online_quant_config": PTPC}), "--extras is not JSON"),
+        ('{"online_quant_config": {"exclude_layer": ["lm_head",]}}', '"lm_head",].*trailing comma'),
         ([{"online_quant_config": PTPC}], "--extras is not a JSON object"),
     ],
 )

@@ -35,9 +35,13 @@ def read_extras(value: Any, flag: str) -> Extras:
     if isinstance(value, str) and value:
         try:
             value = json.loads(value)
-        except ValueError as error:
+        except json.JSONDecodeError as error:
             if "quant" in value.lower():
-                raise AtomError(f"{flag} is not JSON: {error}", "check its quotes") from error
+                near = value[max(error.pos - 20, 0) : error.pos + 20]
+                raise AtomError(
+                    f"{flag} is not JSON near {near!r}: {error}",
+                    "use double quotes, and no comments or trailing commas",
+                ) from error
     if not isinstance(value, Mapping):
         if "quant" in str(value).lower():
             raise AtomError(f"{flag} is not a JSON object", "check its quotes and brackets")
