@@ -18,12 +18,16 @@ from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.sampler import BatchedSampler
 from atom_plugin.kernels.verify.checked import CheckedBackend
 from atom_plugin.log import logger
+from atom_plugin.quantised import Element, InputQuant, Quantised
 from tests.gpu import aiter_bypass
 from tests.quantised import with_compressed_tensors
 from tests.quantised.models import divergences
 from tests.runner import Runner
 
 WEIGHT = torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
+CODED = Quantised(
+    Element.FP8, WEIGHT.byte(), WEIGHT[:, :1], None, torch.float32, InputQuant(Element.FP8)
+)
 PROBLEMS = {
     "norm": (WEIGHT[0], 1e-5),
     "linear": (Projection(WEIGHT, WEIGHT[:, 0]),),
@@ -32,6 +36,7 @@ PROBLEMS = {
     "experts": (ExpertWeights(*map(Projection, WEIGHT.flatten()[:768].view(3, 4, 8, 8))),),
     "vocabulary": (WEIGHT,),
     "attention": (AttentionSpec(4, 4, 16, 0.25, torch.float32, sliding_window=40),),
+    "input_rounding": (CODED,),
     "head_linear": (WEIGHT.view(4, 10, 32),),
     "indexer": (AttentionSpec(4, 1, 16, 1.0, torch.float32, latent=0, index_topk=8),),
     "sampler": (),
@@ -51,6 +56,9 @@ class Wrong(TritonBackend):
 
     def gated_linear(self, gate, up, gating):
         return super().gated_linear(up, gate, gating)
+
+    def input_rounding(self, like):
+        return torch.Tensor.copy_
 
     def head_linear(self, weight):
         return super().head_linear(weight.flip(0))
@@ -216,5 +224,6 @@ def test_a_quantised_sparse_model_passes_its_self_checks(tmp_path, dtype):
         for each in (backend, ReferenceBackend())
     )
     assert {choice.backend.name for choice in backend.choices.values()} == {"triton"}
-    assert {"indexer", "head_linear"} < {problem.partition("(")[0] for problem in backend.choices}
+    kinds = {problem.partition("(")[0] for problem in backend.choices}
+    assert {"indexer", "head_linear", "input_rounding"} < kinds
     assert divergences(wanted, found).max() < 2**-8  # steps of a sixteenth, squared

@@ -253,6 +253,11 @@ class Ops:
     def test_quantised_linear(self, backend, dtype, coding, shape):
         check_coded(cases.linear, backend, dtype, *shape, coding=coding)
 
+    @pytest.mark.parametrize("coding", ["FP8 static", "FP8 powers of two", "MXFP4"])
+    def test_input_rounding(self, backend, coding):
+        dtype = torch.bfloat16
+        check(cases.input_rounding, backend, dtype, dtype, 256, cases.CODINGS[coding])
+
     @each_coding
     def test_quantised_experts(self, backend, coding):
         """In fp32, where the second rounding is all but sure to go the same way."""

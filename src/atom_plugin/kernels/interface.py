@@ -24,7 +24,7 @@ from atom_plugin.contract import (
     TensorParallelGroup,
 )
 from atom_plugin.errors import AtomError
-from atom_plugin.quantised import Weight
+from atom_plugin.quantised import Quantised, Weight
 
 NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
 
@@ -265,6 +265,10 @@ class Backend:
 
     def gated_linear(self, gate: Projection, up: Projection, gating: Gating = SILU) -> Linear:
         """The first half of a gated MLP: by default, silu(gate(x)) * up(x)."""
+        raise Unsupported("no such op")
+
+    def input_rounding(self, like: Quantised) -> Linear:
+        """Only rounds its input, as a product with `like` would. `like` has an `input_quant`."""
         raise Unsupported("no such op")
 
     def head_linear(self, weight: Tensor) -> Linear:

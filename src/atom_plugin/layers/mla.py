@@ -23,7 +23,7 @@ from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.indexer import Indexer, topk_indices
 from atom_plugin.layers.rope import neox_order
 from atom_plugin.layers.state import PagedKV
-from atom_plugin.quantised import Quantised, identity_like
+from atom_plugin.quantised import Quantised
 from atom_plugin.weights.sharding import head_shares
 
 
@@ -161,8 +161,7 @@ class LatentAttention:
         self._quantise_latent: Linear | None = None
         if isinstance(matrix, Quantised):
             if matrix.input_quant:
-                identity = build.matrices.load(identity_like(matrix))
-                self._quantise_latent = build.backend.linear(Projection(identity))
+                self._quantise_latent = build.backend.input_rounding(matrix)
             matrix = matrix.dense()
         w_uk, w_uv = matrix.unflatten(0, (-1, width)).split(halves, dim=1)
         w_uk, w_uv = (build.checkpoint.load(w).to(build.backend.device) for w in (w_uk.mT, w_uv))

@@ -23,7 +23,7 @@ from atom_plugin.kernels.interface import (
     Routing,
     Unsupported,
 )
-from atom_plugin.quantised import Weight
+from atom_plugin.quantised import Quantised, Weight, identity_like
 
 _SAMPLING_DTYPES = {
     **dict.fromkeys(["temperature", "top_p", "min_p"], torch.float32),
@@ -78,6 +78,9 @@ class CpuBackend(interface.Backend):
         self, gate: Projection, up: Projection, gating: Gating = SILU
     ) -> interface.Linear:
         return Packed(self.library, self._arena, gate, up, gating=gating)
+
+    def input_rounding(self, like: Quantised) -> interface.Linear:
+        return self.linear(Projection(identity_like(like)))
 
     def head_linear(self, weight: Tensor) -> interface.Linear:
         return Packed(self.library, self._arena, Projection(weight)).by_head

@@ -16,7 +16,7 @@ from atom_plugin.kernels.interface import (
     Routing,
 )
 from atom_plugin.kernels.reference import attention
-from atom_plugin.quantised import Quantised, Weight
+from atom_plugin.quantised import Quantised, Weight, identity_like
 
 
 class ReferenceBackend(interface.Backend):
@@ -54,6 +54,9 @@ class ReferenceBackend(interface.Backend):
             out.copy_(_gated(_project(x, gate), _project(x, up), gating))
 
         return gated_linear
+
+    def input_rounding(self, like: Quantised) -> interface.Linear:
+        return self.linear(Projection(identity_like(like)))
 
     def head_linear(self, weight: Tensor) -> interface.Linear:
         def head_linear(out: Tensor, x: Tensor) -> None:

@@ -14,7 +14,7 @@ from atom_plugin.kernels.triton import dense_kernels as kernels
 from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.indexer import TritonIndexer
 from atom_plugin.kernels.triton.latent import TritonLatentAttention
-from atom_plugin.kernels.triton.matrix import Matrix
+from atom_plugin.kernels.triton.matrix import Matrix, round_rows
 from atom_plugin.kernels.triton.moe import TritonExperts, TritonRouter, biases_of
 from atom_plugin.kernels.triton.sampler import BatchedSampler
 from atom_plugin.quantised import Quantised, Weight, combine
@@ -109,11 +109,22 @@ class TritonBackend(interface.Backend):
 
         return gated_linear
 
+    def input_rounding(self, like: Quantised) -> interface.Linear:
+        input_quant, scale = like.input_quant, like.input_scale
+        assert input_quant
+        static_scale = None if scale is None else scale.to(self.device)
+
+        def input_rounding(out: Tensor, x: Tensor) -> None:
+            if len(x):
+                round_rows(out, x, input_quant, static_scale)
+
+        return input_rounding
+
     def head_linear(self, weight: Tensor) -> interface.Linear:
         transposed = weight.to(self.device).mT
 
         def head_linear(out: Tensor, x: Tensor) -> None:
-            out.copy_(torch.bmm(x.transpose(0, 1), transposed).transpose(0, 1))
+            torch.bmm(x.transpose(0, 1), transposed, out=out.transpose(0, 1))
 
         return head_linear
 

@@ -117,6 +117,7 @@ def round_rows(
     x,
     static_scales,
     experts,
+    out_stride,
     x_stride,
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -140,4 +141,4 @@ def round_rows(
     else:
         scale = dynamic_scales(value, GRID, IS_FP4, POWER_OF_TWO, GROUPS)
     value = nearest(tl.div_rn(value, tl.broadcast_to(scale[:, None], value.shape)), GRID)
-    tl.store(out + row * WIDTH + feature, value * scale[:, None], inside)
+    tl.store(out + row * out_stride + feature, value * scale[:, None], inside)

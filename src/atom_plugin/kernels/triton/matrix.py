@@ -99,6 +99,7 @@ def round_rows(
         x,
         static_scales,
         experts,
+        out.stride(0),
         x.stride(0),
         COPIES=len(out) // len(x),
         WIDTH=width,

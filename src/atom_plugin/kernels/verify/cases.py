@@ -115,6 +115,18 @@ def norm(
     return [out, x, added]
 
 
+def input_rounding(
+    backend: Backend, dtype: torch.dtype, width: int, coding: Coding
+) -> list[Tensor]:
+    """From and to the first part of each row."""
+    make = Inputs(backend, dtype)
+    like = make.projection(8, width, False, coding=coding).weight
+    assert isinstance(like, Quantised)
+    out, x = make.normal(5, width + 8), make.normal(5, width + 16)
+    backend.input_rounding(like)(out[:, :width], x[:, :width])
+    return [out]
+
+
 def head_linear(
     backend: Backend, dtype: torch.dtype, tokens: int, heads: int, inputs: int, outputs: int
 ) -> list[Tensor]:

@@ -74,6 +74,9 @@ class CheckedBackend(Backend):
     ) -> interface.Linear:
         return self._choose("gated_linear", gate, up, gating)
 
+    def input_rounding(self, like: Quantised) -> interface.Linear:
+        return self._choose("input_rounding", like)
+
     def head_linear(self, weight: Tensor) -> interface.Linear:
         return self._choose("head_linear", weight)
 

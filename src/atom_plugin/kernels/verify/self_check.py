@@ -15,7 +15,7 @@ from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Gating, Projection, Routing
 from atom_plugin.kernels.verify import cases
 from atom_plugin.kernels.verify.measure import CPU, REFERENCE, ROWS, excess, moved, normal
-from atom_plugin.quantised import Weight
+from atom_plugin.quantised import Quantised, Weight
 
 
 def norm(
@@ -65,6 +65,14 @@ def gated_linear(
 ) -> float:
     reference = REFERENCE.gated_linear(moved(gate, CPU), moved(up, CPU), gating)
     return _project(op, reference, gpu, gate.weight, gate.weight.dtype)
+
+
+def input_rounding(op: interface.Linear, gpu: Gpu, like: Quantised) -> float:
+    x = normal(like.dtype, ROWS[-1], like.shape[-1])
+    found, wanted = (torch.zeros_like(x, device=device) for device in (gpu.device, CPU))
+    op(found, x.to(gpu.device))
+    REFERENCE.input_rounding(like.to(CPU))(wanted, x)
+    return excess([found], [wanted], like.dtype)
 
 
 def head_linear(op: interface.Linear, gpu: Gpu, weight: Tensor) -> float:
