@@ -55,10 +55,12 @@ def _through_fp32(operation):
     return wrapped
 
 
-def _casting(cast):
+def _casting(cast, cast_fp=InterpreterBuilder.create_fp_to_fp):
     def wrapped(self, source, target, *input_quant):
         wide = _widen(source)
         if target.scalar == tl.bfloat16:
+            if source.dtype.scalar.is_fp8():  # also held as integers
+                wide = cast_fp(self, source, tl.float32, None)
             return _narrow(wide.data)
         if wide is not source and target.scalar == tl.float32:
             return wide

@@ -58,9 +58,27 @@ class TestTritonKernels:
             attention_calls.UNIFIED_ATTENTION,
         }
 
-    def test_a_context_long_enough_to_be_split(self, backend):
-        spec = AttentionSpec(2, 1, 32, 0.2, torch.float32)
-        check(paged_cases.attention, backend, spec.dtype, spec, [(530, 1)], padding=1)
+    @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+    def test_a_context_long_enough_to_be_split(self, backend, dtype):
+        spec = AttentionSpec(2, 1, 32, 0.2, dtype)
+        check(paged_cases.attention, backend, dtype, spec, [(530, 1)], padding=1)
+
+    def test_sequences_of_padding_that_have_no_row(self, backend):
+        spec = AttentionSpec(2, 1, 32, 0.2, BF16)
+        batch, blocks = paged_cases.paged_batch([(9, 1), (0, 0), (0, 0)], SGLANG_PAGES, CPU)
+        cache = KVCache.within(torch.ones(blocks, 1, 16, 64, dtype=BF16), spec)
+        op, (out, q) = backend.attention(spec), torch.full((2, 3, 64), 2, dtype=BF16)
+        plan = op.new_plan(Limits(1, 3, 16))
+        plan.update(batch)
+        op.run(out[:1], q[:1], cache, plan)
+        assert (out[:1] == 1).all() and (out[1:] == 2).all()
+
+
+@pytest.mark.parametrize("release, name", [("0.1.15", "aiter"), ("0.1.16", "triton")])
+def test_newer_releases_get_no_fp32_cache(monkeypatch, backend, release, name):
+    monkeypatch.setattr(importlib.metadata, "version", {"amd-aiter": release}.get)
+    op, keys = backend.attention(AttentionSpec(2, 1, 32, 0.2, torch.float32)), torch.empty(4, 1, 16)
+    assert op.kernels(KVCache(keys, keys)).decode.startswith(name)
 
 
 @each_16_bit

@@ -1,6 +1,6 @@
 """Our calls against the source of a newer AITER than PyPI's, such as the one that a host pins.
 
-AITER_CHECKOUT names a checkout of https://github.com/ROCm/aiter.
+AITER_CHECKOUT names a checkout of https://github.com/ROCm/aiter, of release 0.1.20 or later.
 """
 
 import ast
@@ -8,6 +8,8 @@ import importlib
 import inspect
 import os
 import pkgutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,6 +57,20 @@ def test_a_call_fits(checkout, call):
     )
     assert signature is not None, f"{call.module} has no {call.name}"
     signature.bind(**dict.fromkeys(call.keywords.split()))
+
+
+def test_its_triton_attention_is_right_through_our_adapter(checkout):
+    """The tests that run on PyPI's kernels, on the checkout's."""
+    tests = [
+        "test_aiter_attention.py::TestTritonKernels",
+        "test_aiter_attention.py::test_an_fp8_cache",
+        "test_aiter_attention.py::test_nan_in_unused_slots_reaches_no_row",
+        "test_aiter_attention.py::test_aiters_own_writer_shuffles_keys_as_we_do",
+        "test_aiter_latent.py::test_the_fp8_indexer[True-gfx942]",
+        "test_real_cache.py::test_each_kernel_of_unified_attention_is_checked",
+    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.gpu.checkout_bypass"]
+    subprocess.run([*command, *(str(Path(__file__).parent / each) for each in tests)], check=True)
 
 
 def test_the_fused_all_reduce_fits(checkout):

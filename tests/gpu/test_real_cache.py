@@ -1,6 +1,7 @@
 """The self-check on a host's own cache, and the memory that attention tells the host of."""
 
 import importlib.metadata
+import itertools
 import logging
 import weakref
 
@@ -18,6 +19,7 @@ from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import UpProjections
 from atom_plugin.kernels.triton.backend import TritonBackend
+from atom_plugin.kernels.verify import attention_check
 from atom_plugin.kernels.verify.checked import CheckedBackend
 from atom_plugin.log import logger
 from tests.gpu.stand_ins import attention as stand_ins
@@ -49,6 +51,23 @@ def test_the_cache_is_left_as_it_was_and_its_kernels_are_logged_once(called, log
     assert called == {attention_calls.ASSEMBLY_DECODE: 2}
     assert torch.equal(memory.view(torch.int16), before.view(torch.int16))
     assert log.text.count("prefill runs on triton; decode runs on aiter pa_fwd_asm") == 1
+
+
+def test_each_kernel_of_unified_attention_is_checked(monkeypatch):
+    """One takes a sequence whole, and one in segments. Each is compiled apart for decode steps."""
+    launched, run = set(), InterpretedFunction.run
+
+    def noting(self, *args, **keywords):
+        if "unified_attention" in self.fn.__name__:
+            launched.add((self.fn.__name__[-2:], keywords["ALL_DECODE"]))
+        return run(self, *args, **keywords)
+
+    monkeypatch.setattr(InterpretedFunction, "run", noting)
+    spec = AttentionSpec(1, 1, 16, 0.25, BF16)
+    cache = KVCache.within(torch.zeros((70, 1, 16, 32), dtype=BF16), spec)
+    op = AiterBackend(SMALL_MI300).attention(spec)
+    assert attention_check.attention(op, SMALL_MI300, spec, None, cache) <= 1
+    assert launched == set(itertools.product(["2d", "3d"], [False, True]))
 
 
 @pytest.mark.slow

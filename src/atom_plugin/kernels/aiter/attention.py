@@ -28,6 +28,7 @@ class AiterAttention:
         self._largest_span = layout.largest_span()
         # The assembly does not split the keys, so a smaller batch would leave the GPU idle.
         self._crowd = 2 * gpu.compute_units // spec.heads + 1
+        self._refuses_dtype = spec.cache_dtype == torch.float32 and calls.is_at_least("0.1.16")
         self._unified = attention_calls.UNIFIED_ATTENTION.find()
         self._rotate = attention_calls.ROTATE_AND_CACHE.find()
         self._assembly = _find_assembly(spec, gpu) if sinks is None and not spec.fp8 else None
@@ -44,7 +45,7 @@ class AiterAttention:
             return KernelNames(
                 "triton", f"aiter pa_fwd_asm from {self._crowd} sequences, else triton"
             )
-        name = "aiter unified_attention" if tiled(cache) else "triton"
+        name = "aiter unified_attention" if self._fits_unified(cache) else "triton"
         return KernelNames(name, name)
 
     def workspace_bytes(self, limits: Limits) -> int:
@@ -65,10 +66,9 @@ class AiterAttention:
         step, spec, tokens = DevicePlan.of(plan), self._spec, k.shape[0]
         if shuffled := self._shuffled(cache):
             return self._ours_shuffled.rotate_and_cache(q, k, v, cos_sin, shuffled, plan)
+        unified = self._fits_unified(cache)
         # AITER turns whole heads, and its newer releases refuse an fp16 or fp32 cache.
-        covered = (
-            spec.cache_dtype == torch.bfloat16 and tiled(cache) and spec.head_dim.bit_count() == 1
-        )
+        covered = unified and spec.cache_dtype == torch.bfloat16 and spec.head_dim.bit_count() == 1
         if (
             v is None
             or cos_sin is None
@@ -76,7 +76,7 @@ class AiterAttention:
             or not covered
             or tokens == 0
         ):
-            writer = self._unified_writer if tiled(cache) else self._ours
+            writer = self._unified_writer if unified else self._ours
             return writer.rotate_and_cache(q, k, v, cos_sin, cache, plan)
         cos, sin = cos_sin.chunk(2, dim=1)
         q = self._heads(q)
@@ -115,10 +115,15 @@ class AiterAttention:
                 self._run_assembly(self._assembly, out, q, shuffled, step)
             else:
                 self._ours_shuffled.run(out, q, shuffled, plan)
-        elif tiled(cache):
+        elif self._fits_unified(cache):
             self._run_unified(out, q, cache, step)
         else:
             self._ours.run(out, q, cache, plan)
+
+    def _fits_unified(self, cache: KVCache) -> bool:
+        """AITER's Triton kernels make a matrix tile of each block."""
+        block_size = cache.keys.shape[2]
+        return 16 <= block_size <= 128 and block_size.bit_count() == 1 and not self._refuses_dtype
 
     def _shuffled(self, cache: KVCache) -> KVCache | None:
         return layout.for_assembly(cache, self._largest_span) if self._assembly else None
@@ -145,15 +150,17 @@ class AiterAttention:
     def _run_unified(self, out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan) -> None:
         sliding_window = self._spec.sliding_window
         dtype = self._fp8.dtype if self._spec.fp8 else q.dtype
+        # Newer releases write a row for each sequence of a decode step, padding included.
+        sequences = min(step.sequences, len(q)) if step.max_query_len == 1 else step.sequences
         scrub_unused(cache, step)
         self._unified(
             q=self._heads(q),
             k=cache.keys.view(dtype).transpose(1, 2),
             v=cache.values.view(dtype).transpose(1, 2),
             out=self._heads(out),
-            cu_seqlens_q=step.query_start[: step.sequences + 1],
+            cu_seqlens_q=step.query_start[: sequences + 1],
             max_seqlen_q=step.max_query_len,
-            seqused_k=step.seq_lens[: step.sequences],
+            seqused_k=step.seq_lens[:sequences],
             max_seqlen_k=step.limits.context,  # a graph replays this call for every length
             softmax_scale=self._spec.scale,
             causal=True,
@@ -191,12 +198,6 @@ def scrub_unused(
         PACK=pack,
         COLUMNS=next_power_of_2(head_dim),
     )
-
-
-def tiled(cache: KVCache) -> bool:
-    """AITER's Triton kernels make a matrix tile of each block."""
-    block_size = cache.keys.shape[2]
-    return 16 <= block_size <= 128 and block_size.bit_count() == 1
 
 
 def _find_assembly(spec: AttentionSpec, gpu: Gpu) -> Callable[..., Any] | None:

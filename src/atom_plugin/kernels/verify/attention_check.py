@@ -24,21 +24,30 @@ from atom_plugin.quantised import Element
 FP8_WEIGHTS_TOLERANCE = 2**-4
 # Two prefills that share a launch, a decode, and a prefill whose keys are taken in two pieces.
 EXPANDED_STEP = [(0, 20), (0, 13), (5, 1), (64, 180)]
+# Past 512, `unified_attention` gives a small step to other kernels, however short its sequences.
+_SERVED_CONTEXT = 1024
 
 
 def attention(
     op: Any, gpu: Gpu, spec: AttentionSpec, sinks: Tensor | None, cache: KVCache | None = None
 ) -> float:
-    # Kernels are chosen by the batch: mixed, a few long decodes, or enough to fill the GPU.
+    # Kernels are chosen by the batch. Small steps have their keys split, and large ones do not.
     crowd = 2 * gpu.compute_units // spec.kv_heads + 1
-    long = 300 + (spec.index_topk or 0)
-    steps = [(0, 5), (70, 1), (30, 3)], [(long, 1)], [(i % 20, 1) for i in range(crowd)]
+    steps = [
+        ([(0, 5), (70, 1), (30, 3)], _SERVED_CONTEXT),
+        ([(300 + (spec.index_topk or 0), 1)], _SERVED_CONTEXT),
+        ([(i % 20, 1) for i in range(crowd)], 0),
+    ]
+    if cache is not None:  # a prompt, which on an Instinct is long enough for the largest tiles
+        steps.append(([(0, gpu.compute_units + 1)], 0))
     reference, in_fp8 = REFERENCE.attention(spec, moved(sinks, CPU)), op.multiplies_in_fp8
     excesses = [0.0]
     for paging in _pagings(cache, paged_cases.VLLM_PAGING, Paging(16, False, torch.int64)):
-        for step in (each for each in steps if _fits(each, paging, cache)):
+        for step, context in steps:
+            if not _fits(step, paging, cache):
+                continue
             with _borrowing(cache, step, paging):
-                out, q = attend(op, gpu.device, spec, step, paging, cache, in_fp8)
+                out, q = attend(op, gpu.device, spec, step, paging, cache, in_fp8, context)
             wanted_out, wanted_q = attend(reference, CPU, spec, step, paging, None, in_fp8)
             excesses.append(excess([q], [wanted_q], spec.dtype))
             if in_fp8:
@@ -84,12 +93,14 @@ def attend(
     paging: Paging,
     within: KVCache | None = None,
     fp8_queries: bool = False,
+    context: int = 0,
 ) -> list[Tensor]:
     """As `paged_cases.attention`, but the op writes the history too, in a layout of its own.
 
     `fp8_queries` rounds them once they are rotated, so that an op which does so changes nothing.
+    The step is planned for a `context` of at least that length.
     """
-    step, cache, plan = _with_history(op, device, spec, sequences, paging, within)
+    step, cache, plan = _with_history(op, device, spec, sequences, paging, within, context)
     angles = normal(torch.float32, _context(sequences), (spec.head_dim - (spec.latent or 0)) // 2)
     cos_sin = torch.cat([(angles * 3).cos(), (angles * 3).sin()], dim=1).to(device)
     widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
@@ -140,14 +151,16 @@ def _with_history(
     sequences: Sequences,
     paging: Paging,
     within: KVCache | None,
+    context: int = 0,
 ) -> tuple[Batch, KVCache, interface.Plan]:
     """A padded step, its plan, and a cache in which the op has written every token's keys."""
     history, step, cache = paged_cases.unwritten(spec, sequences, paging, device, within)
     k, v = normal(spec.dtype, 2, len(history.slots), spec.kv_heads * spec.head_dim).to(device)
     unused_q = k.new_empty(len(k), spec.heads * spec.head_dim)
+    longest = max(context, _context(sequences))
 
     def planned(batch: Batch) -> interface.Plan:
-        plan = op.new_plan(Limits(len(batch.slots), len(batch.seq_lens), _context(sequences)))
+        plan = op.new_plan(Limits(len(batch.slots), len(batch.seq_lens), longest))
         plan.update(batch)
         return plan
 
