@@ -23,6 +23,8 @@ from atom_plugin.kernels.verify import attention_check
 from atom_plugin.kernels.verify.checked import CheckedBackend
 from atom_plugin.log import logger
 from tests.gpu.stand_ins import attention as stand_ins
+from tests.models.families import save
+from tests.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("called")
 BF16 = torch.bfloat16
@@ -188,3 +190,20 @@ def test_the_workspace_covers_the_largest_steps(monkeypatch, backend, kind):
                     op.run(out[rows], q[rows], cache, own, selected)
         peaks.append(memory.peak)
     assert op.workspace_bytes(limits) / 2 < max(peaks) <= op.workspace_bytes(limits)
+
+
+@pytest.mark.slow
+def test_vllms_memory_profile_counts_the_indexers_workspace(tmp_path):
+    """vLLM runs the model with no sequences, so attention itself allocates nothing."""
+    from vllm.forward_context import ForwardContext, override_forward_context
+
+    from atom_plugin.hosts.vllm.gpu.wrapper import AtomGpuModel
+
+    model = AtomGpuModel.__new__(AtomGpuModel)  # its constructor needs an engine
+    folder, backend = save(tmp_path, "glm_moe_dsa"), TritonBackend(SMALL_MI300)
+    model.decoder = Runner(folder, backend, BF16, context=2048, sequences=1).model
+    tokens = torch.tensor([5, 6])
+    with override_forward_context(ForwardContext({}, None, {})), PeakMemory() as memory:
+        model.forward(tokens, tokens)
+    scores = 4 * 2048 * 2048
+    assert scores < memory.peak < 1.1 * scores
