@@ -47,7 +47,7 @@ def test_one_expert_whose_scales_are_a_thousandth_off_fails(int8, tmp_path):
 
 def test_an_input_scale_of_the_peak_over_127_fails(int8, monkeypatch):
     """The format's is over 127.5."""
-    monkeypatch.setattr(InputQuant, "_scales", lambda _, x: x.abs().amax(-1, keepdim=True) / 127)
+    monkeypatch.setattr(InputQuant, "scales_for", lambda _, peaks: peaks / 127)
     assert not agrees(int8)
 
 
