@@ -81,12 +81,12 @@ def _fp8(fields: Fields) -> Rules:
         Element.FP8, None if static else group, fields.get("scale_fmt") == "ue8m0"
     )
     for names in ("ignored_layers", "modules_to_not_convert"):
-        yield from _excluded(fields.get(names), _module_or_parent)
+        yield from _excluded_with_children(fields.get(names))
     yield "", Scheme(Element.FP8, (rows,) if rows else (None, 1), group, input_quant, static)
 
 
 def _gpt_oss(fields: Fields) -> Rules:
-    yield from _excluded(fields.get("modules_to_not_convert"), _module_or_parent)
+    yield from _excluded_with_children(fields.get("modules_to_not_convert"))
     yield "", _MXFP4
 
 
@@ -262,5 +262,7 @@ def _glob_or_regex(name: str) -> str:
     return name[3:] if name.startswith("re:") else fnmatch.translate(name)
 
 
-def _module_or_parent(name: str) -> str:
-    return rf"(.*\.)?{'.*'.join(map(re.escape, name.split('*')))}(\.|$)"
+def _excluded_with_children(names: Any) -> Rules:
+    """A name may begin after any dot. To search for that dot once for each name takes minutes."""
+    for any_name, _ in _excluded(names, lambda name: ".*".join(map(re.escape, name.split("*")))):
+        yield rf"(.*\.)?(?:{any_name})(\.|$)", None
