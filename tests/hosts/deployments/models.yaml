@@ -1,8 +1,8 @@
 # A config.json for each model of commands.yaml, with only the keys that matter to a dry run.
-# `billions` is the number of parameters that its makers publish.
+# `billions` is the number of parameters that its makers publish, and `weights` its narrowest format.
 #
-# Sizes are those of the published configs. None was at hand for GLM-4.7 or Qwen3-Next, nor for any
-# Quark, compressed-tensors or FBGEMM export, so those follow the format and the model's name.
+# Sizes are those of the published configs. None was at hand for GLM-4.7, Qwen3-Next or the EAGLE-3
+# head, nor for any Quark, compressed-tensors or FBGEMM export, so those follow the format and the name.
 
 formats:
   block-fp8: &block-fp8
@@ -28,6 +28,7 @@ formats:
 models:
   llama-3.1-8b:
     billions: 8
+    weights: bfloat16
     config: &llama
       architectures: [LlamaForCausalLM]
       model_type: llama
@@ -41,8 +42,12 @@ models:
       max_position_embeddings: 131072
       rope_theta: 500000.0
       rope_scaling: {rope_type: llama3, factor: 8.0, low_freq_factor: 1.0, high_freq_factor: 4.0, original_max_position_embeddings: 8192}
+  llama-3.1-8b-eagle3:
+    config:
+      {<<: *llama, architectures: [LlamaForCausalLMEagle3], num_hidden_layers: 1, draft_vocab_size: 32000}
   llama-3.1-405b:
     billions: 405
+    weights: bfloat16
     config: &llama-405b
       {<<: *llama, hidden_size: 16384, intermediate_size: 53248, num_hidden_layers: 126, num_attention_heads: 128}
   llama-3.1-405b-fbgemm:
@@ -52,6 +57,7 @@ models:
 
   qwen3-32b-fp8:
     billions: 32.8
+    weights: fp8
     config: &qwen3
       architectures: [Qwen3ForCausalLM]
       model_type: qwen3
@@ -68,6 +74,7 @@ models:
       quantization_config: *block-fp8
   qwen3-235b-fp8:
     billions: 235
+    weights: fp8
     config:
       <<: *qwen3
       architectures: [Qwen3MoeForCausalLM]
@@ -134,6 +141,7 @@ models:
 
   gpt-oss-120b:
     billions: 117
+    weights: mxfp4
     config:
       architectures: [GptOssForCausalLM]
       model_type: gpt_oss
@@ -155,6 +163,7 @@ models:
 
   minimax-m2.5:
     billions: 229
+    weights: fp8
     config:
       architectures: [MiniMaxM2ForCausalLM]
       model_type: minimax_m2
@@ -175,6 +184,7 @@ models:
 
   deepseek-r1:
     billions: 671
+    weights: fp8
     config: &r1
       architectures: [DeepseekV3ForCausalLM]
       model_type: deepseek_v3
@@ -208,9 +218,11 @@ models:
       quantization_config: *block-fp8
   deepseek-r1-mxfp4:
     billions: 671
+    weights: mxfp4
     config: {<<: *r1, quantization_config: *mxfp4}
   deepseek-v3.2:
     billions: 671
+    weights: fp8
     config: &v32
       <<: *r1
       architectures: [DeepseekV32ForCausalLM]
@@ -222,6 +234,7 @@ models:
       quantization_config: {<<: *block-fp8, scale_fmt: ue8m0}
   deepseek-v3.2-channel-fp8:
     billions: 671
+    weights: fp8
     config: {<<: *v32, quantization_config: *channel-fp8}
   deepseek-v4:
     config:
@@ -241,13 +254,19 @@ models:
       o_groups: 16
       n_routed_experts: 384
       num_experts_per_tok: 6
+      qk_rope_head_dim: 64
+      index_n_heads: 64
+      index_head_dim: 128
       index_topk: 1024
+      compress_ratios: [128, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
+        4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 0]
       sliding_window: 128
       max_position_embeddings: 1048576
       quantization_config: {<<: *block-fp8, scale_fmt: ue8m0}
 
   kimi-k2-mxfp4:
     billions: 1026
+    weights: mxfp4
     config: &k2
       <<: *r1
       model_type: kimi_k2
@@ -266,6 +285,7 @@ models:
       quantization_config: *mxfp4-with-fp8-attention
   kimi-k2.5-mxfp4:
     billions: 1026
+    weights: mxfp4
     config:
       architectures: [KimiK25ForConditionalGeneration]
       model_type: kimi_k25
@@ -276,8 +296,35 @@ models:
       vision_config: {vt_hidden_size: 1152, vt_num_hidden_layers: 27, text_hidden_size: 7168}
       quantization_config: *mxfp4-with-fp8-attention
 
+  kimi-k3:
+    config:
+      architectures: [KimiK3ForConditionalGeneration]
+      model_type: kimi_k3
+      dtype: bfloat16
+      vision_config: {mm_hidden_size: 1024, text_hidden_size: 7168}
+      text_config:
+        architectures: [KimiLinearForCausalLM]
+        model_type: kimi_linear
+        dtype: bfloat16
+        vocab_size: 163840
+        hidden_size: 7168
+        intermediate_size: 33792
+        moe_intermediate_size: 3072
+        num_hidden_layers: 93
+        first_k_dense_replace: 1
+        num_attention_heads: 96
+        q_lora_rank: 1536
+        kv_lora_rank: 512
+        qk_nope_head_dim: 128
+        qk_rope_head_dim: 64
+        v_head_dim: 128
+        num_experts: 896
+        num_experts_per_token: 16
+        max_position_embeddings: 1048576
+
   glm-4.7-fp8:
     billions: 355
+    weights: fp8
     config:
       architectures: [Glm4MoeForCausalLM]
       model_type: glm4_moe
@@ -309,6 +356,7 @@ models:
             input_activations: {type: float, num_bits: 8, strategy: token, dynamic: true}
   glm-5.1-fp8:
     billions: 744
+    weights: fp8
     config: &glm5
       architectures: [GlmMoeDsaForCausalLM]
       model_type: glm_moe_dsa
@@ -339,6 +387,7 @@ models:
       quantization_config: *block-fp8
   glm-5.2-fp8:
     billions: 744
+    weights: fp8
     config: &glm52
       <<: *glm5
       index_topk_freq: 4
@@ -347,4 +396,5 @@ models:
       rope_parameters: {rope_type: default, rope_theta: 8000000}
   glm-5.2-mxfp4:
     billions: 744
+    weights: mxfp4
     config: {<<: *glm52, quantization_config: *mxfp4}
