@@ -3,6 +3,7 @@
 import pytest
 
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts.seams import Field
 from tests.hosts.start_sglang import resolved_flags
 
 
@@ -35,6 +36,12 @@ def test_a_gpu_is_taken_without_a_flag(on_rocm, llama):
         "pool": "AtomKVPool",
         "kernels": ("aiter", "gfx942"),
     }
+
+
+def test_aiters_all_reduce_is_where_we_look(on_rocm):
+    """Were it moved, we would only stop fusing it with the norm."""
+    field = Field("sglang.srt.distributed.parallel_state:GroupCoordinator.ca_comm", reason="")
+    assert on_rocm(Field.fault, field) is None
 
 
 @pytest.mark.parametrize("flags", ["--enable-lora", "--device cpu"])

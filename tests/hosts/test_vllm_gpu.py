@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from atom_plugin.errors import AtomError
+from atom_plugin.hosts.seams import Field
 from tests.hosts.start_vllm import resolve
 
 
@@ -56,6 +57,19 @@ def test_a_gpu_is_taken_without_a_flag(on_rocm, llama):
         "extensible": False,
         "kernels": ("triton", "gfx942"),  # AITER is not on the path
     }
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        "parallel_state:GroupCoordinator.device_communicator",
+        "device_communicators.cuda_communicator:CudaCommunicator.aiter_ar_comm",
+        "device_communicators.aiter_custom_all_reduce:AiterCustomAllreduce.aiter_ca",
+    ],
+)
+def test_aiters_all_reduce_is_where_we_look(on_rocm, field):
+    """Were it moved, we would only stop fusing it with the norm."""
+    assert on_rocm(Field.fault, Field(f"vllm.distributed.{field}", reason="")) is None
 
 
 def test_eager_mode_captures_nothing(on_rocm, llama):
