@@ -1,5 +1,9 @@
-"""The GPU back ends serve a small checkpoint, under Triton's interpreter."""
+"""The GPU back ends serve a small checkpoint, under Triton's interpreter.
 
+On a host's GPU runner, the host captures and replays its own decode graphs, through our recorder.
+"""
+
+import os
 import re
 from pathlib import Path
 
@@ -15,8 +19,10 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 # GPT-OSS has experts, sinks and two groups of KV. GLM-5 has latents, and indexers with a cache.
 SETUPS = [("triton", "", "gpt_oss"), ("aiter", "", "gpt_oss"), ("triton", "", "glm_moe_dsa")]
-if HOST == "vllm":
-    SETUPS += [(backend, "gpu runner", family) for backend, _, family in SETUPS]
+# On ROCm, SGLang imports parts of AITER that need a card, and so gets an empty one.
+SETUPS += [(b, "gpu runner", family) for b, _, family in SETUPS if (HOST, b) != ("sglang", "aiter")]
+# The vLLM runner's platform sets the same sizes.
+GRAPH_SIZES = ("--cuda-graph-bs-decode", "2", "4") if HOST == "sglang" else ()
 SIZES = {
     "gpt_oss": {"head_dim": 16, "num_hidden_layers": 2},
     "glm_moe_dsa": {"num_hidden_layers": 3},
@@ -30,19 +36,21 @@ def test_it_matches_transformers(tmp_path, backend, runner, family):
         "ATOM_BACKEND": backend,
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": f"{ROOT}/tests/gpu/site:{ROOT}",
-        "TEST_VLLM_GPU_RUNNER": runner,
+        "PYTHONPATH": f"{ROOT}/tests/gpu/site:{ROOT}:{os.environ.get('PYTHONPATH', ROOT)}",
+        "TEST_GPU_RUNNER": HOST if runner else "",
     }
     # The second is prefilled in chunks beside the others' decoding, and later hits the cache.
     prompts = [[5, 6, 7], list(range(10, 50)), [99]]
     options = {"dtype": "float32", "context": 128, "chunk": 16, "kv_tokens": 512, "compiler": True}
-    with Server(model=checkpoint, env=env, **options) as server:
-        outputs = server.generate_together([{"prompt": p, "max_tokens": 6} for p in prompts])
+    with Server(model=checkpoint, env=env, args=GRAPH_SIZES if runner else (), **options) as server:
+        requests = [{"prompt": p, "max_tokens": 5 + i} for i, p in enumerate(prompts)]
+        outputs = server.generate_together(requests)
         outputs.append(server.generate(prompts[1], 6))
         assert (server.active["backend"], server.active["model"]) == (backend, FAMILIES[family][0])
         for op in ("norm", "attention"):
             assert re.search(rf"atom: {op}\(.*\) runs on {backend}$", server.log, re.MULTILINE)
-        assert ("serving on the GPU runner" in server.log) == bool(runner)
+        replays = re.findall(r"replayed a graph of .*_and_cache", server.log)
+        assert len(replays) >= 10 if runner else not replays
     assert outputs[-1].cached_tokens
     model = oracle.load(checkpoint)
     for prompt, output in zip([*prompts, prompts[1]], outputs, strict=True):

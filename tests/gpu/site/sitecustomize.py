@@ -7,7 +7,11 @@ from tests.gpu import aiter_bypass, interpreter
 interpreter.install()
 if os.environ["ATOM_BACKEND"] == "aiter":
     aiter_bypass.install()
-if os.environ.get("TEST_VLLM_GPU_RUNNER"):
+if os.environ.get("TEST_GPU_RUNNER") == "vllm":
     from atom_plugin.hosts.vllm import plugin
 
     plugin.platform = lambda: "tests.gpu.vllm_runner.platform.InterpretedPlatform"
+if os.environ.get("TEST_GPU_RUNNER") == "sglang":
+    from tests.gpu.sglang_runner import machine
+
+    machine.install()

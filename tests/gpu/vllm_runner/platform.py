@@ -7,11 +7,29 @@ class InterpretedPlatform(AtomPlatform):
         return False
 
     @classmethod
+    def support_static_graph_mode(cls):
+        return True
+
+    @classmethod
+    def graph_pool_handle(cls):
+        return None
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config):
+        from vllm.config import CUDAGraphMode
+
+        super().apply_config_platform_defaults(vllm_config)
+        compilation = vllm_config.compilation_config
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        compilation.decode_cudagraph_capture_request_sizes = [2, 4]  # so that 1 and 3 are padded
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = "auto"
-        super().check_and_update_config(vllm_config)
+        sizes = vllm_config.compilation_config.cudagraph_capture_sizes
+        super().check_and_update_config(vllm_config)  # which drops them, as a CPU has no graphs
+        vllm_config.compilation_config.cudagraph_capture_sizes = sizes
         vllm_config.parallel_config.worker_cls = "tests.gpu.vllm_runner.worker.InterpretedWorker"
-        vllm_config.compilation_config.max_cudagraph_capture_size = 4  # sizes the first cache
         vllm_config.kernel_config.enable_jit_warmup = False  # The interpreter compiles nothing.
 
     @classmethod
