@@ -9,7 +9,7 @@ from atom_plugin.errors import AtomError
 
 BACKENDS = ("cpu", "aiter", "triton", "reference")
 ISAS = ("avx512_bf16", "avx512", "avx2", "portable")
-_VARIABLES = ("ATOM_PLUGIN", "ATOM_BACKEND", "ATOM_ISA", "ATOM_STALL_TIMEOUT")
+_VARIABLES = ("ATOM_PLUGIN", "ATOM_BACKEND", "ATOM_ISA", "ATOM_STALL_TIMEOUT", "ATOM_DRAFTS")
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Settings:
     backend: str | None = None  # None picks the best for this machine, as for `isa`
     isa: str | None = None
     stall_timeout: float = 600.0
+    adapts_drafts: bool = True
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -25,6 +26,7 @@ class Settings:
             backend=choice("ATOM_BACKEND", BACKENDS),
             isa=choice("ATOM_ISA", ISAS),
             stall_timeout=_seconds("ATOM_STALL_TIMEOUT", cls.stall_timeout),
+            adapts_drafts=choice("ATOM_DRAFTS", ("adaptive", "fixed")) != "fixed",
         )
 
 

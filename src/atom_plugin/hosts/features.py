@@ -7,7 +7,7 @@ from atom_plugin.errors import AtomError
 
 
 class Feature(Enum):
-    SPECULATION = "speculative decoding, multi-token prediction (MTP) included"
+    SPECULATION = "speculative decoding for a model that is not ours"
     LORA = "LoRA"
     TENSOR_PARALLEL = "tensor parallelism for a model that is not ours"
     MULTI_NODE = "several nodes"

@@ -21,6 +21,7 @@ class NoEffect(Enum):
     KERNELS = "the model runs on our kernels"
     LOADER = "the safetensors files are read directly"
     COMPILER = "nothing is compiled, and a GPU captures only whole decode steps"
+    DRAFTS = "drafts are made our own way, and cannot change a reply"
     EXTRAS = "the plugin takes only online_quant_config from it"
 
 

@@ -12,8 +12,12 @@ from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.seams import Host
 from atom_plugin.hosts.tensor_parallel import HostTensorParallelGroup
 from atom_plugin.kernels import selection
+from atom_plugin.layers.state import Provider, State
 from atom_plugin.models.loading import Source, load_model
 from atom_plugin.models.model import Model
+from atom_plugin.speculation.config import Speculation
+from atom_plugin.speculation.loading import draft_source, load_speculator, target_part
+from atom_plugin.speculation.speculator import Speculator
 
 FP8_CACHES = ("fp8", "fp8_e4m3")
 
@@ -22,13 +26,37 @@ class HostedModel(torch.nn.Module):
     """Each host's wrapper of our model is one of these."""
 
     decoder: Model
+    speculator: Speculator | None = None
 
     def load(
-        self, source: Source, dtype: torch.dtype, kv_dtype: str, limits: Limits, tp_group: Any
+        self,
+        source: Source,
+        dtype: torch.dtype,
+        kv_dtype: str,
+        limits: Limits,
+        tp_group: Any,
+        speculation: Speculation | None = None,
+        cache_dir: str | None = None,
     ) -> None:
         """`tp_group` is the host's own."""
         group, fp8_cache = HostTensorParallelGroup(tp_group), kv_dtype in FP8_CACHES
-        self.decoder = load_model(source, dtype, selection.backend(), limits, group, fp8_cache)
+        part = target_part(speculation, source.fields)
+        draft = draft_source(speculation, cache_dir)  # first, since it may be refused
+        self.decoder = load_model(
+            source, dtype, selection.backend(), limits, group, fp8_cache, part
+        )
+        if speculation:
+            self.speculator = load_speculator(speculation, draft, self.decoder)
+
+    @property
+    def state(self) -> State:
+        """The target's KV, and its drafter's."""
+        return {**self.decoder.state, **(self.speculator.drafter.state if self.speculator else {})}
+
+    def bind(self, provide: Provider) -> None:
+        self.decoder.bind(provide)
+        if self.speculator:
+            self.speculator.drafter.bind(provide)
 
 
 def set_torch_threads(model: torch.nn.Module) -> None:
@@ -47,10 +75,12 @@ def verify_and_announce(
     """The last step of start-up. `parts` gives the class in use and ours, for each role."""
     for role, (in_use, ours) in parts.items():
         report.require_ours(role, in_use, ours)
-    decoder = None
+    decoder = speculator = None
     if is_ours(model_config.hf_config):
         report.require_ours("model", type(model), HostedModel)
-        decoder = model.decoder
+        decoder, speculator = model.decoder, model.speculator
     if tp_group.rank_in_group == 0:
         scheduler = parts["scheduler"][0].__name__
-        report.announce_model(host, scheduler, decoder, model_config.dtype, tp_group.world_size)
+        speculation = speculator.method if speculator else "none"
+        ranks = tp_group.world_size
+        report.announce_model(host, scheduler, decoder, model_config.dtype, ranks, speculation)

@@ -28,7 +28,12 @@ def announce(host: Host, scheduler: str) -> None:
 
 
 def announce_model(
-    host: Host, scheduler: str, decoder: "Model | None", dtype: "torch.dtype", ranks: int
+    host: Host,
+    scheduler: str,
+    decoder: "Model | None",
+    dtype: "torch.dtype",
+    ranks: int,
+    speculation: str = "none",
 ) -> None:
     """The `atom: active` line, where the kernels are ours. A fallback model has no decoder."""
     import torch
@@ -51,6 +56,7 @@ def announce_model(
         kv_dtype="fp8" if decoder and decoder.build.fp8_cache else dtype_name,
         ranks=ranks,
         threads=threads,
+        speculation=speculation,
     )
 
 

@@ -154,6 +154,10 @@ class Plan(Protocol):
     def positions(self) -> Tensor:
         """Of the step's tokens. A graph's padding follows them, with positions that are valid."""
 
+    @property
+    def block_table(self) -> Tensor:
+        """Of the step's sequences. More rows may follow them."""
+
     def update(self, batch: Batch) -> None:
         """Called once a step, outside any graph. Fills buffers that never move."""
 

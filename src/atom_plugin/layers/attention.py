@@ -31,6 +31,7 @@ class GroupedQueryAttention:
         qk_norm: QkNorm | None = None,
         query_scales: Tensor | None = None,  # fp32 [positions, 1], applied after RoPE
         sinks: bool = False,
+        input_size: int | None = None,  # where it is not `hidden_size`
     ) -> None:
         own_q, own_kv = head_features(spec, build.tp_group)
         q_size, kv_size = own_q.stop - own_q.start, own_kv.stop - own_kv.start
@@ -45,10 +46,11 @@ class GroupedQueryAttention:
         self.state = {name: self._kv}
 
         all_q, all_kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        inputs = input_size or hidden_size
         self.input_proj = build.merged_linear(
-            build.column_parallel(f"{name}.q_proj", all_q, hidden_size, qkv_bias, own_q),
-            build.column_parallel(f"{name}.k_proj", all_kv, hidden_size, qkv_bias, own_kv),
-            build.column_parallel(f"{name}.v_proj", all_kv, hidden_size, qkv_bias, own_kv),
+            build.column_parallel(f"{name}.q_proj", all_q, inputs, qkv_bias, own_q),
+            build.column_parallel(f"{name}.k_proj", all_kv, inputs, qkv_bias, own_kv),
+            build.column_parallel(f"{name}.v_proj", all_kv, inputs, qkv_bias, own_kv),
         )
         self._o_proj = build.row_parallel(
             f"{name}.o_proj", hidden_size, all_q, o_bias, own_q, o_scale

@@ -42,6 +42,10 @@ class Builder:
             self._buffers[key] = torch.empty(shape, dtype=key[2], device=self.backend.device)
         return self._buffers[key]
 
+    def share_buffers(self, other: "Builder") -> None:
+        """For a model that runs only once the other's results have been read."""
+        self._buffers = other._buffers
+
     @property
     def buffers(self) -> list[Tensor]:
         return list(self._buffers.values())

@@ -1,6 +1,6 @@
 """The memory that a layer keeps between steps. A layer declares it, and the host provides it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 from atom_plugin.contract import AttentionSpec, KVCache
@@ -28,6 +28,14 @@ class PagedKV(Generic[Kernel]):
 
 State = Mapping[str, PagedKV]
 """By the name that the checkpoint gives the layer, such as model.layers.0.self_attn."""
+
+Provider = Callable[[str, PagedKV], tuple[KVCache, Plan]]
+"""Gives a named state its memory, and the plan of the layers that share its block table."""
+
+
+def bind(state: State, provide: Provider) -> None:
+    for name, each in state.items():
+        each.bind(*provide(name, each))
 
 
 def layer_of(name: str) -> int:

@@ -3,12 +3,41 @@
 import torch
 from torch import Tensor
 
+from atom_plugin.contract import TensorParallelGroup
 from atom_plugin.kernels.interface import Vocabulary
 from atom_plugin.layers.builder import Builder
 from atom_plugin.log import logger
 from atom_plugin.quantised import Weight, combine
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class LmHead:
+    """`table` holds this rank's rows, as `own_rows` cuts them."""
+
+    def __init__(self, table: Vocabulary, vocab_size: int, tp_group: TensorParallelGroup) -> None:
+        self._table, self._vocab_size, self._tp_group = table, vocab_size, tp_group
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        shape = hidden.shape[0], self._vocab_size
+        if out is None:
+            out = hidden.new_empty(shape, dtype=torch.float32)
+        elif out.shape != shape or out.dtype != torch.float32:
+            raise ValueError(f"fp32 logits of {shape} do not fit {out.dtype}{list(out.shape)}")
+        if self._tp_group.size == 1:
+            self._table.logits(out, hidden)
+            return out
+        own = out.new_empty((len(out), -(-self._vocab_size // self._tp_group.size)))
+        self._table.logits(own, hidden)
+        return out.copy_(self._tp_group.all_gather(own)[:, : self._vocab_size])
+
+
+def own_rows(head: Weight, tp_group: TensorParallelGroup) -> Weight:
+    rows = -(-len(head) // tp_group.size)
+    own = head[tp_group.rank * rows : (tp_group.rank + 1) * rows]
+    if len(own) < rows:  # a gather needs equal parts
+        own = combine([own, head[: rows - len(own)]], torch.cat)
+    return own
 
 
 class EmbeddingAndHead:
@@ -26,8 +55,6 @@ class EmbeddingAndHead:
         logit_scale: float,
         soft_cap: float | None,
     ) -> None:
-        self._vocab_size, self._tp_group = vocab_size, build.tp_group
-        self._rows = -(-vocab_size // build.tp_group.size)
         table, head = _views(build, vocab_size, hidden_size, tied)
 
         def pack(view: Weight, as_stored: bool = False) -> Vocabulary:
@@ -36,31 +63,11 @@ class EmbeddingAndHead:
 
         if has_embedding:
             # An embedding of its own is read a row at a time, so quantising it would gain no speed.
-            self._embedding = pack(table, as_stored=table is not head)
-        if has_head and has_embedding and table is head and build.tp_group.size == 1:
-            self._head = self._embedding
-        elif has_head:
-            first = build.tp_group.rank * self._rows
-            own = head[first : first + self._rows]
-            if len(own) < self._rows:  # a gather needs equal parts
-                own = combine([own, head[: self._rows - len(own)]], torch.cat)
-            self._head = pack(own)
-
-    def embed(self, out: Tensor, token_ids: Tensor) -> None:
-        self._embedding.embed(out, token_ids)
-
-    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        shape = hidden.shape[0], self._vocab_size
-        if out is None:
-            out = hidden.new_empty(shape, dtype=torch.float32)
-        elif out.shape != shape or out.dtype != torch.float32:
-            raise ValueError(f"fp32 logits of {shape} do not fit {out.dtype}{list(out.shape)}")
-        if self._tp_group.size == 1:
-            self._head.logits(out, hidden)
-            return out
-        own = out.new_empty((len(out), self._rows))
-        self._head.logits(own, hidden)
-        return out.copy_(self._tp_group.all_gather(own)[:, : self._vocab_size])
+            self.embedding = pack(table, as_stored=table is not head)
+        if has_head:
+            is_shared = has_embedding and table is head and build.tp_group.size == 1
+            packed = self.embedding if is_shared else pack(own_rows(head, build.tp_group))
+            self.lm_head = LmHead(packed, vocab_size, build.tp_group)
 
 
 def _views(build: Builder, vocab_size: int, hidden_size: int, tied: bool) -> tuple[Weight, Weight]:

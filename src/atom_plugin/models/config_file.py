@@ -20,15 +20,15 @@ def read_raw(model: str, revision: str | None = None) -> dict[str, Any]:
     return raw
 
 
-def read_fields(model: str) -> dict[str, Any]:
+def read_fields(model: str, revision: str | None = None) -> dict[str, Any]:
     """The config as a host would hand it to us, with transformers' defaults filled in."""
     from transformers import AutoConfig, DeepseekV3Config
 
-    raw = read_raw(model)
+    raw = read_raw(model, revision)
     with _blaming(model):
         if raw.get("model_type") == "kimi_k2":  # which transformers knows only by that name
             return DeepseekV3Config.from_dict(raw).to_dict()
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False)
         return (text_part(config) or config).to_dict()
 
 

@@ -13,6 +13,7 @@ from atom_plugin.kernels.interface import Backend, refusing_unsupported
 from atom_plugin.layers.builder import Builder
 from atom_plugin.log import logger
 from atom_plugin.models.config import Config
+from atom_plugin.models.family import Family
 from atom_plugin.models.model import WHOLE, Model, Part
 from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.checkpoint import Checkpoint
@@ -48,6 +49,32 @@ def load_model(
     part: Part = WHOLE,
 ) -> Model:
     config = Config(source.fields)
+    build = new_builder(source, config, dtype, backend, limits, tp_group, fp8_cache)
+    with refusing_unsupported():
+        model = Model(family_of(config)(config, build), part)
+    build.checkpoint.finish()
+    # A stage does not read the keys of the layers that it lacks.
+    if tp_group.rank == 0 and part.layers is None:
+        build.matrices.online.report()
+        if unread := config.unread():
+            logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
+    machine.release_freed_memory()
+    return model
+
+
+def family_of(config: Config) -> type[Family]:
+    return pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[config['architectures'][0]]}")
+
+
+def new_builder(
+    source: Source,
+    config: Config,
+    dtype: torch.dtype,
+    backend: Backend,
+    limits: Limits,
+    tp_group: TensorParallelGroup,
+    fp8_cache: bool,
+) -> Builder:
     weight_format = read_format(config.get("quantization_config"))
     if source.index is None:
         checkpoint: Checkpoint = ImpliedCheckpoint(weight_format, dtype)
@@ -55,15 +82,4 @@ def load_model(
         checkpoint = Checkpoint(source.index, dtype, backend.device)
     online = OnlineChoice(read_online_config(config.get(ONLINE_CONFIG)))
     matrices = Matrices(checkpoint, weight_format, online)
-    build = Builder(checkpoint, matrices, backend, limits, tp_group, fp8_cache)
-    family = pkgutil.resolve_name(f"{__package__}.{ARCHITECTURES[config['architectures'][0]]}")
-    with refusing_unsupported():
-        model = Model(family(config, build), part)
-    checkpoint.finish()
-    # A stage does not read the keys of the layers that it lacks.
-    if tp_group.rank == 0 and part.layers is None:
-        online.report()
-        if unread := config.unread():
-            logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
-    machine.release_freed_memory()
-    return model
+    return Builder(checkpoint, matrices, backend, limits, tp_group, fp8_cache)

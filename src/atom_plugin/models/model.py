@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 from tqdm import tqdm
 
-from atom_plugin.contract import KVCache
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels.interface import Plan
 from atom_plugin.layers.block import Stream
-from atom_plugin.layers.state import PagedKV, State
+from atom_plugin.layers.state import Provider, State, bind
 from atom_plugin.layers.vocabulary import EmbeddingAndHead
 from atom_plugin.models.family import Family
 
@@ -51,7 +49,7 @@ class Model:
         # Before the ranks drift apart in loading, since a GPU spins while it waits for another.
         self._all_reduce_norm = build.tp_group.all_reduce_norm(self._update[0])
         # First, so that the largest tensor is unpacked while little else is in memory.
-        self._vocabulary = EmbeddingAndHead(
+        self.vocabulary = EmbeddingAndHead(
             build,
             config["vocab_size"],
             hidden_size,
@@ -73,12 +71,12 @@ class Model:
             for name, state in block.state.items()
         }
         self._taps = {layer: build.buffer(f"tap {layer}", hidden_size) for layer in part.taps}
+        self.taps = part.taps
         self._recorded: dict[int, Callable[[], None]] = {}
 
-    def bind(self, provide: Callable[[str, PagedKV], tuple[KVCache, Plan]]) -> None:
+    def bind(self, provide: Provider) -> None:
         """Asks `provide` for the memory of each named state, and for the plan of its group."""
-        for name, state in self.state.items():
-            state.bind(*provide(name, state))
+        bind(self.state, provide)
         self._recorded.clear()
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -89,7 +87,7 @@ class Model:
         tokens = inputs.shape[0]
         residual = self._residual[:tokens]
         if self.is_first:
-            self._vocabulary.embed(residual, inputs)
+            self.vocabulary.embedding.embed(residual, inputs)
             if self.family.embedding_scale != 1:
                 residual.mul_(self.family.embedding_scale)
         else:
@@ -101,15 +99,20 @@ class Model:
                 step = functools.partial(self._run_blocks, tokens)
                 self._recorded[tokens] = self.build.backend.record(step)
             self._recorded[tokens]()
-        return self._normed[:tokens] if self.is_last else residual
+        return self.output(tokens)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """fp32 [tokens, vocabulary], written to `out` if it is given."""
-        return self._vocabulary.logits(hidden, out)
+        return self.vocabulary.lm_head.logits(hidden, out)
 
     def tapped(self, tokens: int) -> list[Tensor]:
         """Copies of the hidden states that entered each tapped layer in the last step."""
-        return [tap[:tokens] * self.family.stream_scale for tap in self._taps.values()]
+        scale = self.family.stream_scale
+        return [self._taps[layer][:tokens] * scale for layer in self.taps]
+
+    def output(self, tokens: int) -> Tensor:
+        """What `forward` gave in the last step, even if a graph replayed it."""
+        return (self._normed if self.is_last else self._residual)[:tokens]
 
     def _run_blocks(self, tokens: int) -> None:
         backend = self.build.backend

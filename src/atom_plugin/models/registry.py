@@ -22,6 +22,20 @@ ARCHITECTURES = {
     "GlmMoeDsaForCausalLM": "glm_moe_dsa:GlmMoeDsa",
 }
 
+# As vLLM renames the draft heads that we have. It looks them up, but never builds them.
+DRAFT_HEADS = (
+    "DeepSeekMTPModel",
+    "DeepseekV32MTPModel",
+    "Glm4MoeMTPModel",
+    "LlamaForCausalLMEagle",
+    "LlamaForCausalLMEagle3",
+    *(
+        f"{method}{block}ForCausalLM"
+        for method in ("Eagle", "Eagle3")
+        for block in ("Llama", "Mistral", "Qwen2", "Qwen3")
+    ),
+)
+
 # A release handed these to the host on a GPU, where every flag of the host's works. So that no such
 # command line stops working, they are still handed over where we would refuse it.
 ONCE_HANDED_OVER = (

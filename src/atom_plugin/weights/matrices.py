@@ -32,7 +32,7 @@ _OTHER_SCALES = (
 
 class Matrices:
     def __init__(self, checkpoint: Checkpoint, format: Format, online: OnlineChoice) -> None:
-        self._checkpoint, self._format, self._online = checkpoint, format, online
+        self._checkpoint, self._format, self.online = checkpoint, format, online
         at_load = (size for target in online.config.targets for size in SCHEMES[target].groups)
         self.unit = math.lcm(format.unit, *at_load)
         self._unfused: dict[str, Weight] = {}
@@ -58,7 +58,7 @@ class Matrices:
     def served_scheme(self, name: str) -> Scheme | None:
         """Of a linear layer or an expert, once it is loaded."""
         stored = self.scheme(name)
-        return self._online.scheme(name, stored) or stored
+        return self.online.scheme(name, stored) or stored
 
     def unfuse(self, parent: str, fused: str, parts: Mapping[str, int], inputs: int) -> None:
         """Lets `view` find the parts of a fused module, which have these numbers of outputs."""
@@ -69,7 +69,7 @@ class Matrices:
 
     def view(self, name: str, *shape: int) -> Weight:
         """The matrix, still in its file. `load_part` reads a rank's part of it."""
-        self._online.rules_for(name)
+        self.online.rules_for(name)
         if name in self._unfused:
             return self._unfused.pop(name)
         if (scheme := self.scheme(name)) is None:
@@ -88,14 +88,14 @@ class Matrices:
     def groups(self, name: str, view: Weight) -> list[int]:
         """Once it is loaded, its inputs share scales in groups of these sizes."""
         stored = _scheme_of(view)
-        served = self._online.scheme(name, stored) or stored
+        served = self.online.scheme(name, stored) or stored
         return served.groups if served else []
 
     def load_part(
         self, name: str, view: Weight, rows: slice | list[int] = ALL, columns: slice = ALL
     ) -> Weight:
         """Of a linear layer or of experts. `columns` is as for `Quantised.columns`."""
-        if scheme := self._online.scheme(name, _scheme_of(view)):
+        if scheme := self.online.scheme(name, _scheme_of(view)):
             if scheme.element is Element.FP4 and view.shape[-1] % 32:
                 raise AtomError(
                     f"{module_of(name)} has {view.shape[-1]} inputs, and MXFP4 takes groups of 32",

@@ -55,10 +55,11 @@ def _install_scheduler() -> None:
     HOST.check(seams.SCHEDULING)
 
     from atom_plugin.hosts.vllm.requests import checks
-    from atom_plugin.hosts.vllm.scheduler import liveness
+    from atom_plugin.hosts.vllm.scheduler import liveness, nan_counts
     from atom_plugin.hosts.vllm.startup import logs
 
     checks.install()
+    nan_counts.install()
     logs.hide_untrue_lines()
     seams.WATCHDOG.wrap(liveness.watch_beside)
     seams.EXECUTOR.wrap(_start_executor)

@@ -34,6 +34,16 @@ ENGINE_CONFIG = Seam(
     "before any weights are loaded, a rival scheduler is refused, or the model is handed over",
 )
 
+SPECULATIVE_ARGUMENTS = Seam(
+    "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
+    "we review its options there, before vLLM reads the draft",
+)
+
+CPU_VETO = Seam(
+    "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features",
+    "our runner has speculation",
+)
+
 _DEFAULT = "we set it to suit our model"
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 FRONT_END = (
@@ -42,6 +52,8 @@ FRONT_END = (
     EARLY_CONFIG,
     MODEL_ARGUMENTS,
     READ_CONFIG,
+    SPECULATIVE_ARGUMENTS,
+    CPU_VETO,
     Seam("vllm:ModelRegistry.models", "a model that is handed over needs those that we replace"),
     Seam("vllm.distributed:get_tp_group", "our models sum over its ranks"),
     Seam(f"{_PLATFORM}.apply_config_platform_defaults", "compilation is turned off there"),
@@ -62,7 +74,7 @@ FRONT_END = (
     ),
     *fields("vllm.config:AttentionConfig", "backend backend_per_kind", _DEFAULT),
     *fields("vllm.config:ParallelConfig", "worker_cls", _DEFAULT),
-    *fields("vllm.config:SchedulerConfig", "scheduler_cls", _DEFAULT),
+    *fields("vllm.config:SchedulerConfig", "scheduler_cls async_scheduling", _DEFAULT),
     *fields("vllm.config:ProfilerConfig", "torch_profiler_dump_cuda_time_total", _DEFAULT),
 )
 
@@ -101,6 +113,44 @@ WORKER = (
     Seam(f"{_CPU}.sampler:CPUSamplingStates.apply_min_p", "our kernels do that instead"),
 )
 
+_RUNNER = f"{_CPU}.standalone_model_runner:StandaloneCPUModelRunner"
+CPU_RUNNER = Seam(_RUNNER, "it has no speculation, so a subclass takes its place")
+SPECULATING_RUNNER = (
+    Seam(f"{_RUNNER}._remove_request", "a request's drafts go with it", ("req_id",)),
+    Seam(f"{_RUNNER}.add_requests", "a request's record of acceptance starts there"),
+    Seam(f"{_RUNNER}.update_requests", "the scheduler's count runs ahead of ours"),
+    Seam(
+        f"{_RUNNER}.gather_batch_req_state",
+        "room that no draft fills is not run",
+        ("scheduler_output", "dummy_run"),
+    ),
+    Seam(
+        f"{_RUNNER}.prepare_inputs",
+        "the drafts are put in there",
+        ("scheduler_output", "batch_req_state"),
+    ),
+    Seam(
+        f"{_RUNNER}.sample",
+        "the drafts are verified there",
+        ("hidden_states", "input_batch", "grammar_output"),
+    ),
+    *fields(
+        f"{_CPU}.input_batch:InputBatch",
+        "logits_indices expanded_idx_mapping expanded_local_pos cu_num_logits_np",
+        "every draft gets logits",
+    ),
+    *fields(
+        f"{_CPU}.sampler:SamplerOutput",
+        "sampled_token_ids num_sampled num_rejected num_nans",
+        "it is cut to the accepted drafts",
+    ),
+    *fields(
+        f"{_CPU}.structured_outputs:CPUStructuredOutputsWorker",
+        "mask_stride",
+        "every draft has a grammar mask",
+    ),
+)
+
 # For the scheduler and the watch over it, in every mode.
 SCHEDULER_CHOICE = Seam(
     "vllm.config.scheduler:SchedulerConfig.get_scheduler_cls",
@@ -110,6 +160,10 @@ WATCHDOG = Seam(
     "vllm.entrypoints.launchers.launcher:watchdog_loop",
     "the watch over the engine starts where the HTTP server meets the engine's client",
     ("server", "engine"),
+)
+START_WORKER = Seam(
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
+    "with drafts, NaN logits must be counted by request",
 )
 _STOCK = "vllm.v1.core.sched.async_scheduler:AsyncScheduler"
 _REQUEST = "vllm.v1.request:Request"
@@ -121,6 +175,7 @@ SCHEDULING = (
     SCHEDULER_CHOICE,
     ENGINE_CONFIG,
     WATCHDOG,
+    START_WORKER,
     Seam(f"{_STOCK}._update_after_schedule", "the ledger reserves there", ("scheduler_output",)),
     Seam(
         f"{_STOCK}.update_from_output",

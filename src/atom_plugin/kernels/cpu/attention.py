@@ -33,7 +33,7 @@ class _Plan:
             table_width=table.shape[-1],
             table_step=table.stride(0),
         )
-        self.positions = batch.positions
+        self.positions, self.block_table = batch.positions, table
         self._pointed_to = batch.query_start, batch.seq_lens, batch.positions, batch.slots, table
 
 

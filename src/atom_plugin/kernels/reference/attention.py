@@ -22,6 +22,10 @@ class _Plan:
     def positions(self) -> Tensor:
         return self.batch.positions
 
+    @property
+    def block_table(self) -> Tensor:
+        return self.batch.block_table
+
 
 def _batch(plan: interface.Plan) -> Batch:
     if not isinstance(plan, _Plan):

@@ -143,19 +143,20 @@ def _record_sampled_tokens(
     _counts: None,
     sampled: Array,
     num_sampled: Array,
-    _num_rejected: Array,
+    num_rejected: Array,
     starts: Array,
     known_ids: Array,
     lengths: Array,
 ) -> None:
-    computed[requests] += starts[1:] - starts[:-1]
-    (rows,) = num_sampled.nonzero()
-    # A request whose row left nothing to sample may run one more step before the scheduler ends it.
-    requests, tokens = requests[rows], np.maximum(sampled[rows, 0], 0)
-    last_sampled[requests, 0] = tokens
-    room = lengths[requests] < known_ids.shape[1]
-    known_ids[requests[room], lengths[requests[room]]] = tokens[room]
-    lengths[requests] += 1
+    computed[requests] += starts[1:] - starts[:-1] - num_rejected
+    for depth in range(sampled.shape[1]):
+        (rows,) = (num_sampled > depth).nonzero()
+        # A request whose row left nothing to sample may run one more step before it is ended.
+        grown, tokens = requests[rows], np.maximum(sampled[rows, depth], 0)
+        last_sampled[grown, 0] = tokens
+        room = lengths[grown] < known_ids.shape[1]
+        known_ids[grown[room], lengths[grown[room]]] = tokens[room]
+        lengths[grown] += 1
 
 
 @_replaces(

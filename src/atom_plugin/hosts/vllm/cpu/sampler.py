@@ -71,8 +71,9 @@ class AtomSampler(CPUSampler):
         logits = logits.float()
         states = self.sampling_states
         columns = states.temperature_np, states.top_k_np, states.top_p_np, states.min_p_np
+        requests = expanded_idx_mapping.numpy()
         temperature, top_k, top_p, min_p, seeds = (
-            torch.from_numpy(column[idx_mapping_np]) for column in (*columns, states.seeds_np)
+            torch.from_numpy(column[requests]) for column in (*columns, states.seeds_np)
         )
         reports_filtered = return_logprobs and self.logprobs_mode.startswith("processed")
         kept = torch.empty_like(logits) if reports_filtered or self.return_sampling_mask else None

@@ -6,7 +6,7 @@ from atom_plugin.hosts.vllm.model.attention import AtomAttentionBackend, PlanBui
 
 
 class GraphPlanBuilder(PlanBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
 
 class AtomGpuAttentionBackend(AtomAttentionBackend):

@@ -7,6 +7,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from atom_plugin.hosts import stopping
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST, seams
+from atom_plugin.hosts.vllm.gpu import speculator
 from atom_plugin.hosts.vllm.model.verification import check_caches, verify_and_announce
 
 SEAMS = (
@@ -19,13 +20,18 @@ SEAMS = (
         "our attention says there that it can be captured",
     ),
 )
-HOST.check([*SEAMS, *seams.CACHE_LAYER])
+HOST.check([*SEAMS, *seams.CACHE_LAYER, *speculator.SEAMS])
+speculator.CHOICE.wrap(speculator.choose)
 
 
 class AtomGpuWorker(Worker):
     @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        runner = self.model_runner
+        runner.use_aux_hidden_state_outputs = False
         super().load_model(*args, **kwargs)
+        if isinstance(runner.speculator, speculator.AtomSpeculator):
+            runner.speculator.ours = self.get_model().speculator
 
     @stopping.exit_on_refusal()
     def compile_or_warm_up_model(self) -> Any:

@@ -28,13 +28,13 @@ class AtomGpuModel(AtomModel):
         if (plan := plans[self.attention[0].layer_name]) is not self._plan:
             # The first cache only serves to measure the graphs. New plans come with the second.
             self._plan = plan
-            self.decoder.bind(self._memory_of)
+            self.bind(self._memory_of)
         return self.decoder.forward(input_ids)
 
     def _measured_forward(self, input_ids: Tensor) -> Tensor:
         """vLLM is measuring memory. Attention does not run, so we hold what it would allocate."""
-        self.decoder.bind(functools.partial(_no_memory, input_ids))
-        kernels = (cast(PagedGpuOp, state.kernel) for state in self.decoder.state.values())
+        self.bind(functools.partial(_no_memory, input_ids))
+        kernels = (cast(PagedGpuOp, state.kernel) for state in self.state.values())
         largest = max(kernel.workspace_bytes(self.decoder.build.limits) for kernel in kernels)
         _workspace = input_ids.new_empty(largest, dtype=torch.uint8)
         return self.decoder.forward(input_ids)

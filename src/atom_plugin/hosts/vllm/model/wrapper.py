@@ -33,6 +33,7 @@ class AtomModel(HostedModel):
         from vllm.model_executor.layers.attention import Attention
 
         from atom_plugin.hosts.vllm.model.attention import limits_of
+        from atom_plugin.hosts.vllm.startup.speculation import asked_of
 
         super().__init__()
         config = vllm_config.model_config
@@ -43,10 +44,12 @@ class AtomModel(HostedModel):
             vllm_config.cache_config.cache_dtype,
             limits_of(vllm_config),
             get_tp_group(),
+            asked_of(vllm_config),
+            cache_dir,
         )
         # These are never run. They tell vLLM what KV memory we need, and receive it.
         self.caches: dict[str, Any] = {}
-        for name, state in self.decoder.state.items():
+        for name, state in self.state.items():
             spec = state.spec
             self.caches[name] = Attention(
                 num_heads=spec.heads,
@@ -73,7 +76,7 @@ class AtomModel(HostedModel):
 
     def forward(self, input_ids: Tensor, positions: Tensor, **kwargs: Any) -> Tensor:
         if not self._bound:
-            self.decoder.bind(self._memory_of)
+            self.bind(self._memory_of)
             self._bound = True
         return self.decoder.forward(input_ids)
 
@@ -82,7 +85,7 @@ class AtomModel(HostedModel):
 
     def check_caches(self) -> None:
         """Once vLLM has allocated them, and before it captures a graph."""
-        for name, state in self.decoder.state.items():
+        for name, state in self.state.items():
             cache = KVCache.within(self.caches[name].kv_cache, state.spec)
             state.kernel = self.decoder.build.backend.for_cache(state.kernel, cache)
 

@@ -17,7 +17,7 @@ from atom_plugin import activation
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import report, stopping
 from atom_plugin.hosts.vllm import HOST, seams
-from atom_plugin.hosts.vllm.scheduler import decode_shortcut, kv_blocks, liveness
+from atom_plugin.hosts.vllm.scheduler import decode_shortcut, kv_blocks, liveness, nan_counts
 from atom_plugin.log import logger
 from atom_plugin.scheduling.ledger import DELIVER, NAN_TOKEN, Action, Ledger, Ruling
 
@@ -70,9 +70,10 @@ class AtomScheduler(AsyncScheduler):
     ) -> Any:
         rows = model_runner_output.sampled_token_ids or ()  # none at all from a pooling model
         sampled = dict(zip(model_runner_output.req_ids, rows, strict=False))
-        # With drafts, vLLM pairs one count for each row of logits with one id for each request.
-        drafted = scheduler_output.scheduled_spec_decode_tokens
-        nans = None if drafted else model_runner_output.num_nans_in_logits
+        nans = model_runner_output.num_nans_in_logits
+        if scheduler_output.scheduled_spec_decode_tokens:
+            nans = nans if nan_counts.is_installed() else None
+            _leave_out_unfilled_drafts(scheduler_output, model_runner_output)
 
         def tokens_of(request: Request) -> Sequence[int]:
             if nans and nans.get(request.request_id):
@@ -186,6 +187,14 @@ class AtomScheduler(AsyncScheduler):
         has_work = bool(self.running or (self.requests and not any(blocked)))
         paused = self.pause_state != PauseState.UNPAUSED
         return liveness.EngineStatus(self._steps_landed, has_work, paused, self.ledger.counters)
+
+
+def _leave_out_unfilled_drafts(step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+    """For the metrics of vLLM 0.34. Later ones read our runner's counts themselves."""
+    if seams.BEFORE_0_35 and (counts := getattr(output, "num_drafted_tokens_per_req", None)):
+        drafted = dict(zip(output.req_ids, counts, strict=True))
+        room = step.scheduled_spec_decode_tokens
+        step.num_invalid_spec_tokens = {each: len(room[each]) - drafted[each] for each in room}
 
 
 @functools.cache

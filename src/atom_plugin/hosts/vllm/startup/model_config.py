@@ -18,12 +18,14 @@ from atom_plugin.hosts import (
     stopping,
 )
 from atom_plugin.hosts.vllm import seams
-from atom_plugin.hosts.vllm.startup import flags, refusals
+from atom_plugin.hosts.vllm.startup import flags, refusals, speculation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.config_file import architecture_of, read_raw
 from atom_plugin.models.config_values import check_values
-from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.models.registry import ARCHITECTURES, DRAFT_HEADS
 from atom_plugin.weights.tokenizer_files import check_tokenizer
+
+_OUR_NAMES = (*ARCHITECTURES, *DRAFT_HEADS)
 
 
 class ModelClaim:
@@ -35,7 +37,7 @@ class ModelClaim:
     def __init__(self, model_class: type) -> None:
         self._model_class = model_class
         models = ModelRegistry.models
-        self._stock = {name: models[name] for name in ARCHITECTURES if name in models}
+        self._stock = {name: models[name] for name in _OUR_NAMES if name in models}
         self._undecided: Any = None  # the EngineArgs, until their model's config has been read
         self._may_hand_over = False  # instead of refusing the flags
         self._refused: str | None = None  # and the cause, while they are resolved again
@@ -46,9 +48,11 @@ class ModelClaim:
         seams.MODEL_ARGUMENTS.wrap(self._create_model_config)
         seams.READ_CONFIG.wrap(self._on_config_read)
         seams.EARLY_CONFIG.wrap(_refuse_first)
+        seams.SPECULATIVE_ARGUMENTS.wrap(_review_speculation)
+        seams.CPU_VETO.wrap(_allow_speculation)
 
     def _register_ours(self) -> None:
-        for architecture in ARCHITECTURES:
+        for architecture in _OUR_NAMES:
             ModelRegistry.register_model(architecture, self._model_class)
 
     def _create_engine_config(
@@ -110,7 +114,10 @@ class ModelClaim:
                 _mend(model, engine_args.hf_overrides)
                 if online:
                     setattr(model.hf_config, quantisation.ONLINE_FIELD, online)
-        if activation.mode() == "full":
+        if activation.mode() == "full" and model.runner == "draft":  # We read it for ourselves.
+            quantisation.hide(model.hf_config, None)
+            model.quantization = None
+        elif activation.mode() == "full":
             model.quantization = hand_over.claim_quantisation(model.hf_config, model.quantization)
         return describe(model, *args)
 
@@ -118,7 +125,20 @@ class ModelClaim:
 def _refuse_first(stock_verify: Callable[[Any], None], config: Any) -> None:
     if activation.mode() == "full":
         refusals.check_config(config)
+        speculation.check(config)
+        if not on_gpu():
+            speculation.default_to_sync(config)
     stock_verify(config)
+
+
+def _review_speculation(create: Callable[..., Any], args: Any, *more: Any, **named: Any) -> Any:
+    if activation.mode() == "full" and args.speculative_config:
+        speculation.check_options(args.speculative_config)
+    return create(args, *more, **named)
+
+
+def _allow_speculation(unsupported: Callable[[Any], list[str]], config: Any) -> list[str]:
+    return [feature for feature in unsupported(config) if feature != "speculative decoding"]
 
 
 def _mend(model: Any, hf_overrides: Any) -> None:

@@ -34,7 +34,6 @@ def _flags(**asked: object) -> str:
 def _of_engine(config: Any) -> Mapping[Feature, object]:
     parallel, offload = config.parallel_config, config.offload_config
     return {
-        Feature.SPECULATION: _flags(speculative_config=config.speculative_config),
         Feature.LORA: _flags(enable_lora=config.lora_config),
         Feature.MULTI_NODE: _flags(nnodes=parallel.nnodes > 1),
         Feature.PIPELINE_PARALLEL: _flags(
@@ -85,6 +84,7 @@ def _of_model(config: Any) -> Mapping[Feature, object]:
             kv_cache_dtype_skip_layers=cache_dtype in FP8_CACHES
             and config.cache_config.kv_cache_dtype_skip_layers,
         ),
+        Feature.SPECULATION: _flags(speculative_config=not ours and config.speculative_config),
         Feature.QUANTISATION: _flags(quantization_config=ours and model.quantization_config),
         Feature.POOLING: model.runner_type != "generate"
         and (_flags(runner=model.runner != "auto", convert=model.convert != "auto") or True),

@@ -1,0 +1,68 @@
+"""Builds one rank's draft head, beside its target."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from atom_plugin.errors import AtomError, CheckpointError
+from atom_plugin.kernels.interface import refusing_unsupported
+from atom_plugin.layers.builder import Builder
+from atom_plugin.models.config import Config
+from atom_plugin.models.grouped_moe import GroupedMoe
+from atom_plugin.models.heads import mtp
+from atom_plugin.models.heads.eagle import Eagle3Head, EagleHead
+from atom_plugin.models.heads.head import Head
+from atom_plugin.models.llama import Llama
+from atom_plugin.models.loading import Source, family_of, new_builder
+from atom_plugin.models.model import Model
+
+_MTP_TENSOR = re.compile(r"model\.layers\.(\d+)\.enorm\.weight")
+_NO_MTP = "choose a checkpoint that kept its MTP layer, or another method of speculation"
+
+
+def require_mtp(fields: Mapping[str, Any]) -> None:
+    config = Config(fields)
+    if not issubclass(family_of(config), GroupedMoe):
+        raise AtomError(f"we have no MTP layer for {config['architectures'][0]}", _NO_MTP)
+
+
+def mtp_part(source: Source) -> tuple[int, Source]:
+    """The first MTP layer's index, and its tensors alone."""
+    fields = {**source.fields, **mtp.LAYER_CONFIG}
+    if source.index is None:
+        return fields["num_hidden_layers"], Source(fields, None)
+    layers = [int(found[1]) for found in map(_MTP_TENSOR.fullmatch, source.index) if found]
+    if not layers:
+        raise CheckpointError("the checkpoint has no MTP layer", _NO_MTP)
+    prefix = f"model.layers.{min(layers)}."
+    own = {name: stored for name, stored in source.index.items() if name.startswith(prefix)}
+    return min(layers), Source(fields, own)
+
+
+def load_mtp(source: Source, target: Model) -> Head:
+    layer, source = mtp_part(source)
+    config = Config(source.fields)
+    build = _builder(source, config, target)
+    with refusing_unsupported():
+        head = mtp.MtpHead(family_of(config)(config, build), target, layer)
+    build.checkpoint.finish()
+    return head
+
+
+def load_eagle(source: Source, target: Model) -> Head:
+    """EAGLE-3, if the target has taps. The fields are `eagle_config.head_fields`."""
+    config = Config(source.fields)
+    build = _builder(source, config, target)
+    with refusing_unsupported():
+        head = (Eagle3Head if target.taps else EagleHead)(Llama(config, build), target)
+    build.checkpoint.finish()
+    return head
+
+
+def _builder(source: Source, config: Config, target: Model) -> Builder:
+    like = target.build
+    build = new_builder(
+        source, config, like.dtype, like.backend, like.limits, like.tp_group, like.fp8_cache
+    )
+    build.share_buffers(like)
+    return build

@@ -1,0 +1,1 @@
+"""Speculative decoding: chains of greedy drafts, kept while they equal the samples."""
