@@ -1,8 +1,7 @@
 """Drafts with a smaller model of the same vocabulary.
 
 It runs only when drafts are wanted, and then first catches up. So it costs nothing under a load at
-which drafts would not pay. Each KV slot is tagged with the prefix that it was computed for, which
-tells what is missing after a rejection, a pause, a preemption or a hit in the prefix cache.
+which drafts would not pay.
 """
 
 from collections.abc import Iterator
@@ -15,7 +14,8 @@ from atom_plugin.contract import TensorParallelGroup
 from atom_plugin.layers.state import Provider, State
 from atom_plugin.models.model import Model
 from atom_plugin.speculation.drafter import Chains, Drafter, Guess, greedy
-from atom_plugin.speculation.paging import NULL_BLOCK, BlockTables
+from atom_plugin.speculation.paging import BlockTables
+from atom_plugin.speculation.slot_tags import SlotTags
 
 
 class ModelDrafter(Drafter):
@@ -23,7 +23,6 @@ class ModelDrafter(Drafter):
         self._model, self._limits = model, model.build.limits
         self._sampler, self._device = model.build.backend.sampler(), model.build.backend.device
         self._replicas = target_ranks if target_ranks.size > model.build.tp_group.size else None
-        self._hash_factors = np.random.default_rng(0).integers(2**63, size=self._limits.context)
 
     @property
     def state(self) -> State:
@@ -31,22 +30,22 @@ class ModelDrafter(Drafter):
 
     def bind(self, provide: Provider) -> None:
         self._model.bind(provide)
-        blocks, _, block_size, _ = next(iter(self.state.values())).binding[0].keys.shape
-        self._tags = np.zeros((blocks, block_size), dtype=np.int64)
+        shapes = [each.binding[0].keys.shape for each in self.state.values()]
+        blocks, block_size = (max(shape[axis] for shape in shapes) for axis in (0, 2))
+        self._tags = SlotTags(blocks, block_size, self._limits.context)
 
     def backlog(self, chains: Chains) -> int:
-        missing = self._missing(chains, BlockTables(self.state, chains))
-        return sum(len(positions) - 1 for positions in missing)
+        tables = BlockTables(self.state, chains).in_host_memory()
+        return sum(len(positions) - 1 for positions in self._tags.missing(tables, chains.histories))
 
     def guesses(self, chains: Chains) -> Iterator[Guess]:
         tables, histories = BlockTables(self.state, chains), list(chains.histories)
-        blocks = tables.first_group()[0].cpu().numpy()
-        missing = self._missing(chains, tables)
+        blocks, positions = tables.in_host_memory(), chains.lengths
+        missing = self._tags.missing(blocks, histories)
         hidden = self._catch_up(tables, histories, missing)
-        positions = chains.lengths
         while True:
-            for row, history in enumerate(histories):
-                self._tag(blocks[row], history[: chains.context], missing[row].start)
+            for row, (history, written) in enumerate(zip(histories, missing, strict=True)):
+                self._tags.write(blocks, row, history[: chains.context], written.start)
             guess = self._guess(hidden)
             yield guess
             tables.plan_decode(positions)
@@ -79,28 +78,6 @@ class ModelDrafter(Drafter):
             is_last = [run.stop == missing[row].stop for row, run in runs]
             last_states.append(hidden[ends[is_last].tolist()])
         return torch.cat(last_states)
-
-    def _missing(self, chains: Chains, tables: BlockTables) -> list[range]:
-        """For each row, from its first position without the right KV. The last is always run."""
-        table, block_size = tables.first_group()
-        missing = []
-        for blocks, history in zip(table.cpu().numpy(), chains.histories, strict=True):
-            length, blocks = len(history), blocks[: -(-len(history) // block_size)]
-            is_wrong = self._tags[blocks].ravel()[:length] != self._prefix_hashes(history)
-            is_wrong &= (blocks != NULL_BLOCK).repeat(block_size)[:length]
-            is_wrong[-1] = True
-            missing.append(range(int(is_wrong.argmax()), length))
-        return missing
-
-    def _tag(self, blocks: np.ndarray, history: np.ndarray, first: int) -> None:
-        block_size = self._tags.shape[1]
-        stop = min(len(history), len(blocks) * block_size)
-        nth_block, offsets = np.divmod(np.arange(first, stop), block_size)
-        self._tags[blocks[nth_block], offsets] = self._prefix_hashes(history[:stop])[first:]
-
-    def _prefix_hashes(self, history: np.ndarray) -> np.ndarray:
-        """A collision would only cost some drafts."""
-        return np.cumsum((history + 1) * self._hash_factors[: len(history)])
 
 
 def _in_steps(missing: list[range], most_tokens: int) -> Iterator[list[tuple[int, range]]]:

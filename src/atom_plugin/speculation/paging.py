@@ -1,5 +1,6 @@
 """Lays out a drafter's own steps in the target's KV blocks."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,10 +23,9 @@ class BlockTables:
         rows, self._context = chains.table_rows, chains.context
         self._groups = [(plan, plan.block_table[rows], size) for plan, size in block_sizes.items()]
 
-    def first_group(self) -> tuple[Tensor, int]:
-        """Its table, and its block size."""
-        _, table, block_size = self._groups[0]
-        return table, block_size
+    def in_host_memory(self) -> list[tuple[np.ndarray, int]]:
+        """Each table, with its block size."""
+        return [(table.cpu().numpy(), block_size) for _, table, block_size in self._groups]
 
     def plan_decode(self, positions: Tensor) -> None:
         """One token for every row. Nothing is read back from the device."""

@@ -34,7 +34,8 @@ def _install_models() -> None:
     from atom_plugin.hosts.sglang.model import kv_pools, sampler, verification
     from atom_plugin.hosts.sglang.model.wrapper import AtomModel
     from atom_plugin.hosts.sglang.requests import limits
-    from atom_plugin.hosts.sglang.startup import model_config, refusals, resolution
+    from atom_plugin.hosts.sglang.speculation import hooks
+    from atom_plugin.hosts.sglang.startup import model_config, refusals, resolution, speculation
     from atom_plugin.kernels.selection import on_gpu
 
     if on_gpu():
@@ -45,4 +46,6 @@ def _install_models() -> None:
     add_attention_backend_choices([NAME])
     for part in (platform, refusals, limits, model_config, kv_pools, sampler, verification):
         part.install()
+    speculation.install()
+    hooks.install()
     resolution.install(AtomModel)

@@ -10,12 +10,14 @@ from atom_plugin.models.heads.head import Head, HeadOutput
 from atom_plugin.models.llama import Llama
 from atom_plugin.models.model import Model
 
+_BLOCK_NAMES = ("layers.0", "midlayer")
+
 
 class _Eagle(Head):
     def __init__(self, family: Llama, target: Model, attention_inputs: int) -> None:
         super().__init__(family, target)
         build, config = self.build, family.config
-        self._block_name = name = self._stored("layers.0", "midlayer", has="mlp.up_proj.weight")
+        self._block_name = name = self._stored(*_BLOCK_NAMES, has="mlp.up_proj.weight")
         window = config.sliding_window(0, slides=False)
         self._attention = family.gqa(
             name,
@@ -47,10 +49,10 @@ class EagleHead(_Eagle):
     """It has no norm before its attention, and none at its end."""
 
     def __init__(self, family: Llama, target: Model) -> None:
+        if any(f"{name}.hidden_norm.weight" in family.build.checkpoint for name in _BLOCK_NAMES):
+            raise CheckpointError("this is an EAGLE-3 head", "ask for EAGLE-3, not EAGLE")
         super().__init__(family, target, family.hidden_size)
         build, size, name = self.build, family.hidden_size, self._stored("fc")
-        if f"{self._block_name}.hidden_norm.weight" in build.checkpoint:
-            raise CheckpointError("this is an EAGLE-3 head", "ask for EAGLE-3, not EAGLE")
         fc = build.column_parallel(name, size, 2 * size, bias=f"{name}.bias" in build.checkpoint)
         self._fc = build.backend.linear(fc)
         build.checkpoint.skip("lm_head.")  # a copy of the target's

@@ -18,6 +18,7 @@ from atom_plugin.hosts.sglang.startup import refusals
 from atom_plugin.kernels.interface import Plan
 from atom_plugin.kernels.selection import backend
 from atom_plugin.layers.state import PagedKV, layer_of
+from atom_plugin.speculation.drafter import PREFIX
 
 
 class AtomAttentionBackend(AttentionBackend):
@@ -37,7 +38,7 @@ class AtomAttentionBackend(AttentionBackend):
         self._plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
         self._layers: dict[int, tuple[Any, KVCache, Plan]] = {}  # of a model of SGLang's own
         if isinstance(runner.model, AtomModel):
-            runner.model.decoder.bind(lambda name, state: self._memory_of(layer_of(name), state))
+            runner.model.bind(self._memory_by_name)
             return
         layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
         refusals.check_host_model(runner.model, layers)
@@ -47,9 +48,12 @@ class AtomAttentionBackend(AttentionBackend):
             cache, plan = self._memory_of(layer.layer_id, state)
             self._layers[layer.layer_id] = state.kernel, cache, plan
 
-    def _memory_of(self, layer: int, state: PagedKV) -> tuple[KVCache, Plan]:
+    def _memory_by_name(self, name: str, state: PagedKV) -> tuple[KVCache, Plan]:
+        return self._memory_of(None if name.startswith(PREFIX) else layer_of(name), state)
+
+    def _memory_of(self, layer: int | None, state: PagedKV) -> tuple[KVCache, Plan]:
         pool = self.token_to_kv_pool
-        slides = isinstance(pool, SWAKVPool) and pool.layers_mapping[layer][1]
+        slides = isinstance(pool, SWAKVPool) and layer is not None and pool.layers_mapping[layer][1]
         cache = kv_pools.views(pool, layer, state.spec)
         state.kernel = backend().for_cache(state.kernel, cache)
         if slides not in self._plans:
@@ -57,29 +61,46 @@ class AtomAttentionBackend(AttentionBackend):
         return cache, self._plans[slides]
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        step = forward_batch
+        step, query_start_cpu = forward_batch, None
+        lengths, lengths_cpu = step.seq_lens, step.seq_lens_cpu
         if step.forward_mode.is_decode():
             query_start, max_query_len = self._counting[: step.batch_size + 1], 1
-            query_start_cpu = None
+        elif step.forward_mode.is_target_verify():  # whose lengths leave its own tokens out
+            max_query_len = step.spec_info.draft_token_num
+            query_start = self._counting[: step.batch_size + 1] * max_query_len
+            lengths, lengths_cpu = lengths + max_query_len, lengths_cpu + max_query_len
         else:
             query_start = torch.cat([self._counting[:1], step.extend_seq_lens.cumsum(0)])
             max_query_len = max(step.extend_seq_lens_cpu)
             query_start_cpu = torch.tensor([0, *step.extend_seq_lens_cpu], device="cpu").cumsum(0)
-        longest = int(step.seq_lens_cpu.max())
-        table = self._slots_by_request[:, : longest : self._page_size]
-        table = table.index_select(0, step.req_pool_indices)
         self._update_plans(
             Batch(
                 query_start,
-                step.seq_lens,
+                lengths,
                 step.positions,
-                table,
+                self._table(step.req_pool_indices, int(lengths_cpu.max())),
                 step.out_cache_loc,
                 max_query_len,
                 query_start_cpu,
-                step.seq_lens_cpu,
+                lengths_cpu,
             )
         )
+
+    def plan_chains(self, requests: Tensor, starts: Tensor, positions: Tensor) -> None:
+        """On a CPU, a verify step whose rows differ in length."""
+        widths, lengths = starts.diff(), positions[starts[1:] - 1] + 1
+        slots = self._slots_by_request[requests.repeat_interleave(widths), positions]
+        table = self._table(requests, int(lengths.max()))
+        self._update_plans(Batch(starts, lengths, positions, table, slots, int(widths.max())))
+
+    def show_tables(self, requests: Tensor, longest: int) -> None:
+        """Plans a step of no tokens, from which a drafter takes the block tables."""
+        zeros, nothing = self._counting.new_zeros(len(requests) + 1), self._counting[:0]
+        table = self._table(requests, longest)
+        self._update_plans(Batch(zeros, zeros[1:], nothing, table, nothing, 0))
+
+    def _table(self, requests: Tensor, longest: int) -> Tensor:
+        return self._slots_by_request[:, : longest : self._page_size].index_select(0, requests)
 
     def _update_plans(self, batch: Batch) -> None:
         """Here the block table holds the slot at which each page starts."""

@@ -27,8 +27,8 @@ class AtomLatentPool(LazyPool, MLATokenToKVPool):
     pass
 
 
-def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
-    """An indexer's keys lie beside the pool, in the same slots."""
+def views(pool: Any, layer: int | None, spec: AttentionSpec) -> KVCache:
+    """An indexer's keys lie beside the pool, in the same slots. So does a draft's KV: no layer."""
 
     def paged(buffer: Tensor) -> Tensor:
         buffer = buffer.view(spec.cache_dtype)
@@ -39,14 +39,17 @@ def views(pool: Any, layer: int, spec: AttentionSpec) -> KVCache:
             return buffer.view(heads, -1, pool.page_size, width).transpose(0, 1)
         return buffer.unflatten(0, (-1, pool.page_size)).transpose(1, 2)
 
+    def beside() -> Tensor:
+        shape = pool.size + pool.page_size, spec.kv_heads, spec.head_dim
+        with LazyZeros():
+            return torch.zeros(shape, dtype=spec.cache_dtype, device=pool.device)
+
+    is_beside = layer is None or spec.is_indexer
     if spec.latent is None:
-        return KVCache(*map(paged, pool.get_kv_buffer(layer)))
-    if not spec.is_indexer:
-        return KVCache.within(paged(pool.get_key_buffer(layer)), spec)
-    like = pool.get_key_buffer(0)
-    with LazyZeros():
-        keys = torch.zeros(len(like), 1, spec.head_dim, dtype=spec.cache_dtype, device=like.device)
-    return KVCache.within(paged(keys), spec)
+        return KVCache(
+            *map(paged, (beside(), beside()) if is_beside else pool.get_kv_buffer(layer))
+        )
+    return KVCache.within(paged(beside() if is_beside else pool.get_key_buffer(layer)), spec)
 
 
 def install() -> None:
@@ -55,5 +58,5 @@ def install() -> None:
 
 def _token_bytes(stock: Callable[..., int], sizer: Any, kvc: Any, *args: Any, **kwargs: Any) -> int:
     if isinstance(kvc.model, HostedModel):
-        return sum(state.spec.bytes_per_token for state in kvc.model.decoder.state.values())
+        return sum(state.spec.bytes_per_token for state in kvc.model.state.values())
     return stock(sizer, kvc, *args, **kwargs)

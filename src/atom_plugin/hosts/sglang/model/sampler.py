@@ -68,6 +68,15 @@ class AtomSampler(stock.Sampler):
             super().compute_logprobs_only(*args, **kwargs)
 
 
+def for_rows(sampling_info: Any, owners: Tensor) -> Any:
+    """What our sampler reads of it, for rows of logits that belong to these requests."""
+    expanded = copy.copy(sampling_info)
+    for name in ("temperatures", "top_ks", "top_ps", "min_ps", _SEEDS):
+        if (column := getattr(sampling_info, name)) is not None:
+            setattr(expanded, name, column[owners])
+    return expanded
+
+
 class OurLogSoftmax(TorchFunctionMode):
     """Inside it, SGLang's logprob code gets our log-softmax in place of torch's."""
 

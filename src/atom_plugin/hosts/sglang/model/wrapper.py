@@ -3,7 +3,7 @@
 from typing import Any
 
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
-from sglang.srt.runtime_context import get_model, get_schedule, get_server_args
+from sglang.srt.runtime_context import get_model, get_schedule, get_server_args, get_spec
 from torch import Tensor
 
 from atom_plugin.contract import Limits
@@ -11,6 +11,7 @@ from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.hosts.sglang.model.sampler import OurLogSoftmax
 from atom_plugin.hosts.sglang.startup.model_config import fields_of
+from atom_plugin.hosts.sglang.startup.speculation import asked_of
 from atom_plugin.models.loading import Source
 
 
@@ -30,6 +31,8 @@ class AtomModel(HostedModel):
             settings.kv_cache_dtype,
             step_limits(served.context_len),
             seams.RANKS.resolve()(),
+            asked_of(seams.RESOLVED.resolve()(get_server_args()), fields),
+            settings.download_dir,
         )
 
     def get_attention_sliding_window_size(self) -> int | None:
@@ -40,7 +43,8 @@ class AtomModel(HostedModel):
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
         step = forward_batch
         hidden = self.decoder.forward(input_ids)
-        if step.forward_mode.is_decode() and not step.capture_hidden_mode:
+        mode = step.forward_mode
+        if mode.is_target_verify() or (mode.is_decode() and not step.capture_hidden_mode):
             logits = self.decoder.logits(hidden, _logits_buffer(step))
             return LogitsProcessorOutput(next_token_logits=logits)
         # A copy, since SGLang may read hidden states after the next step has run.
@@ -59,7 +63,8 @@ class _LogitsProcessor(LogitsProcessor):
 
 def _logits_buffer(step: Any) -> Tensor | None:
     """SGLang keeps each graph's output, so all its graphs must write to this one buffer."""
-    return step.next_token_logits_buffer if step.forward_mode.is_decode() else None
+    is_graphed = step.forward_mode.is_decode() or step.forward_mode.is_target_verify()
+    return step.next_token_logits_buffer if is_graphed else None
 
 
 def step_limits(context: int) -> Limits:
@@ -68,4 +73,5 @@ def step_limits(context: int) -> Limits:
     if prefill <= 0:  # No chunks: the prompt that passes the limit is still taken whole.
         prefill = schedule.max_prefill_tokens + context
     sequences = schedule.max_running_requests
-    return Limits(prefill + sequences, sequences, context)
+    verified = sequences * (get_spec().speculative_num_draft_tokens or 1)
+    return Limits(max(prefill + sequences, verified), sequences, context)

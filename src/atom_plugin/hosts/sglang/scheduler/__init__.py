@@ -44,19 +44,21 @@ class AtomScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         refuse({Feature.DIFFUSION: self.dllm_config is not None})
         self._pulse = liveness.Pulse(self, self.ledger.counters)
+        self.has_our_drafts = getattr(self.draft_worker, "keeps_own_state", False)
+        if self.has_our_drafts:
+            self.future_map._resolve_spec_extras = lambda batch: None
+        uses_sampler = self.spec_algorithm.is_none() or self.has_our_drafts
+        self._overlaps = not get_schedule().disable_overlap_schedule
         # Where the model runs inline, the next step would hold a first token back.
         self._hurries_first_tokens = (
-            self.device == "cpu"
-            and not get_schedule().disable_overlap_schedule
-            and self.spec_algorithm.is_none()
-            and not self.require_mlp_sync
+            self.device == "cpu" and self._overlaps and uses_sampler and not self.require_mlp_sync
         )
-        if self.is_generation and self.spec_algorithm.is_none():
+        if self.is_generation and uses_sampler:
             runner = self.tp_worker.model_runner
             logits.let_grammars_stop(runner)
             if not getattr(runner.sampler, "marks_broken_rows", False):  # as only ours does
                 logits.mark_broken_rows(runner)
-        self._first_token_in_flight = False
+        self._must_land_first = False
         self._middle_chunk_in_flight: tuple[Any, Req | None] = (None, None)  # result, request
 
     def run_batch(self, batch: ScheduleBatch, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +69,13 @@ class AtomScheduler(Scheduler):
         if batch.forward_mode.is_extend():
             self._reserve_prefill(batch, result)
         else:
-            self._first_token_in_flight = False
+            self._must_land_first = False
             reserve, max_sampled = self.ledger.reserve, _tokens_per_row(batch, result)
             for req in batch.reqs:
                 reserve(result, req, max_sampled)
+        if self.has_our_drafts and self._overlaps:
+            # A grammar must have taken these tokens before it can judge the next drafts.
+            self._must_land_first |= any(req.grammar for req in batch.reqs)
         return result
 
     def _reserve_prefill(self, batch: ScheduleBatch, result: Any) -> None:
@@ -82,7 +87,7 @@ class AtomScheduler(Scheduler):
             if no_slot and req is not chunked and not BEFORE_1_0:
                 rulings.back_fill(batch, req)  # 1.0 plans its next step by the same mark.
         self._middle_chunk_in_flight = (result, chunked if chunked in batch.reqs else None)
-        self._first_token_in_flight = self._hurries_first_tokens and any(
+        self._must_land_first = self._hurries_first_tokens and any(
             req is not chunked and not req.output_ids for req in batch.reqs
         )
 
@@ -154,6 +159,8 @@ class AtomScheduler(Scheduler):
     def _relay_forward_payload(
         self, batch: ScheduleBatch, future_indices: torch.Tensor, batch_result: Any
     ) -> None:
+        if self.has_our_drafts:
+            return
         # The next step is fed before this one is ruled on, so a row that will fail gets token 0.
         sampled = batch_result.next_token_ids
         if batch_result.has_sampled_token_ids and batch.spec_algorithm.is_none():
@@ -190,7 +197,7 @@ class AtomScheduler(Scheduler):
     if _HAS_EARLY_LANDING:
 
         def should_process_last_batch_early(self, last_batch: ScheduleBatch | None) -> bool:
-            hurry = last_batch is not None and self._first_token_in_flight
+            hurry = last_batch is not None and self._must_land_first
             return hurry or super().should_process_last_batch_early(last_batch)
 
     else:
@@ -198,7 +205,7 @@ class AtomScheduler(Scheduler):
         # is already planned to read.
 
         def get_next_batch_to_run(self, *args: Any, **kwargs: Any) -> Any:
-            if self._first_token_in_flight and self.result_queue:
+            if self._must_land_first and self.result_queue:
                 self.process_batch_result(*self.result_queue.popleft())
                 self.result_queue.append((ScheduleBatch(reqs=[]), _LANDED_EARLY))
             return super().get_next_batch_to_run(*args, **kwargs)

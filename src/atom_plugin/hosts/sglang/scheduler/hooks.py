@@ -31,6 +31,10 @@ SEAMS: tuple[Seam, ...] = (
         "decode rows must not starve a chunked prompt",
         ("running_batch",),
     ),
+    Seam(
+        "sglang.srt.managers.overlap_utils:FutureMap._resolve_spec_extras",
+        "our speculative worker needs nothing relayed",
+    ),
     Seam(f"{_STOCK}.on_idle", "an idle engine reports that it is alive from there"),
     Seam(f"{_STOCK}.get_init_info", "the scheduler in use is verified there"),
     *fields(

@@ -3,7 +3,8 @@
 None of this reads a tensor on the host, so it makes no GPU wait.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -75,18 +76,24 @@ def let_grammars_stop(runner: Any) -> None:
     stock_sample = runner.sample
 
     def sample(logits_output: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Tensor:
-        asked = forward_batch.sampling_info
-        if asked.grammars and _has_penalties(asked):
-            _unpenalised.set(logits_output.next_token_logits.clone())
-        try:
+        with grammars_may_stop(logits_output.next_token_logits, forward_batch.sampling_info):
             return stock_sample(logits_output, forward_batch, *args, **kwargs)
-        finally:
-            _unpenalised.set(None)
 
     runner.sample = sample
 
 
-def _has_penalties(sampling_info: Any) -> bool:
+@contextlib.contextmanager
+def grammars_may_stop(logits: Tensor, sampling_info: Any) -> Iterator[None]:
+    """Apply penalties and then a grammar's mask to `logits` inside this."""
+    if sampling_info.grammars and has_penalties(sampling_info):
+        _unpenalised.set(logits.clone())
+    try:
+        yield
+    finally:
+        _unpenalised.set(None)
+
+
+def has_penalties(sampling_info: Any) -> bool:
     if seams.BEFORE_1_0:
         return sampling_info.acc_additive_penalties is not None
     return sampling_info.penalties is not None

@@ -63,6 +63,8 @@ def exact_penalties(scheduler: Any, batch: ScheduleBatch) -> contextlib.Abstract
         return _NOTHING
     penalties = batch.sampling_info.penalizer_orchestrator
     speculates = not batch.spec_algorithm.is_none()
+    if scheduler.has_our_drafts:  # Our worker counts what it accepts.
+        batch.penalizer_orchestrator, batch.cumulate_penalty_output_tokens = penalties, lambda: None
     if batch.forward_mode.is_extend():
         if penalties.is_required:
             _replay_history(batch)

@@ -15,7 +15,6 @@ from atom_plugin.hosts.sglang import HOST, seams
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
 FLAGS = {
-    Feature.SPECULATION: ["speculative_algorithm", "speculative_draft_model_path"],
     Feature.LORA: ["enable_lora", "lora_paths"],
     Feature.MULTI_NODE: ["nnodes"],
     Feature.PIPELINE_PARALLEL: ["pp_size"],
@@ -138,6 +137,9 @@ def check_model(server_args: Any, model: Any) -> None:
     kv_dtypes += ["fp8_e4m3"] if ours else []
     refuse(
         {
+            Feature.SPECULATION: not ours
+            and server_args.speculative_algorithm
+            and "--speculative-algorithm",
             Feature.POOLING: not model.is_generation,
             Feature.MULTIMODAL: bool(model.is_multimodal),
             Feature.ENCODER: bool(model.is_encoder_decoder),

@@ -13,7 +13,7 @@ from atom_plugin import activation
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over, online_quantisation, report, stopping
 from atom_plugin.hosts.sglang import NAME, seams
-from atom_plugin.hosts.sglang.startup import flags, model_config, refusals
+from atom_plugin.hosts.sglang.startup import flags, model_config, refusals, speculation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.weights.tokenizer_files import check_tokenizer
@@ -54,6 +54,7 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
     refusals.check_model(server_args, served)
     ours = hand_over.is_ours(served.hf_config)
     flags.review(server_args, ours)
+    speculation.resolve(server_args, served.hf_config)
     tokenizer = seams.RESOLVED.resolve()(server_args).tokenizer_path
     if outer := getattr(served.hf_config, "atom_text_part_of", None):
         report.warn_of_text_part(outer)
@@ -75,18 +76,22 @@ def _hands_over(server_args: Any, quantises: bool) -> bool:
         model_config_parser=resolved.model_config_parser,
     )
     asked = model_config.asked_quantisation(resolved.quantization)
-    refused = _refusal_of(server_args) if hand_over.instead_of_refusing(config) else None
+    may_hand_over = hand_over.instead_of_refusing(config)
     config = hand_over.served_part(config, resolved.language_model_only)
+    refused = _refusal_of(server_args, config) if may_hand_over else None
     if quantises:
         hand_over.require_ours_to_quantise(config, asked)
         return False
     return hand_over.if_needed(config, asked, refusals.unschedulable(resolved), refused)
 
 
-def _refusal_of(server_args: Any) -> str | None:
+def _refusal_of(server_args: Any, config: Any) -> str | None:
     try:
         refusals.check_flags(server_args)
         flags.TABLE.refuse_unknown(flags.given(server_args))
+        if hand_over.is_ours(config):
+            speculation.check_flags(server_args)
+            speculation.asked_of(seams.RESOLVED.resolve()(server_args), config.to_dict())
     except AtomError as refusal:
         return refusal.cause
     return None

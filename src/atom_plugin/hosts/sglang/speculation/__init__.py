@@ -1,0 +1,1 @@
+"""Our own speculative worker. SGLang's needs kernels for trees, and verifies by argmax."""

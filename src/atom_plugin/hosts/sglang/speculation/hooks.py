@@ -1,0 +1,78 @@
+"""Puts our speculative worker in the place of SGLang's, and keeps SGLang from reading the draft."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from atom_plugin.hosts.loading import HostedModel
+from atom_plugin.hosts.seams import Seam
+from atom_plugin.hosts.sglang import HOST, seams
+from atom_plugin.kernels.selection import on_gpu
+
+_ALGORITHM = "sglang.srt.speculative.spec_info:SpeculativeAlgorithm"
+_WE_READ = "we read the draft's config ourselves"
+WORKER = Seam(f"{_ALGORITHM}.create_worker", "our worker drafts and verifies")
+DRAFT_STATES = Seam(f"{_ALGORITHM}.carries_draft_hidden_states", _WE_READ)
+DRAFT_LAYERS = Seam(
+    "sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state"
+    ":_resolve_eagle_aux_hidden_state",
+    _WE_READ,
+)
+DRAFT_ROLE = Seam("sglang.srt.managers.scheduler:roles_with_models", _WE_READ)
+DRAFT_BYTES = Seam(
+    "sglang.srt.model_executor.pool_configurator:_dflash_draft_cell_size",
+    "beside a pool with windows, the draft's KV is budgeted there",
+    ("kvc",),
+)
+NOTE_SLOTS = Seam(
+    "sglang.srt.mem_cache.allocation:assign_req_to_token_pool_func",
+    "it needs Triton",
+    ("req_pool_indices", "req_to_token", "start_offset", "end_offset", "out_cache_loc"),
+)
+SEAMS = (
+    WORKER,
+    DRAFT_STATES,
+    DRAFT_LAYERS,
+    DRAFT_BYTES,
+    NOTE_SLOTS,
+    *(() if seams.BEFORE_1_0 else (DRAFT_ROLE,)),
+)
+
+
+def install() -> None:
+    HOST.check(SEAMS)
+    seams.wrap_unless_handed_over(WORKER, _our_worker)
+    seams.wrap_unless_handed_over(DRAFT_STATES, lambda *_: False)
+    seams.wrap_unless_handed_over(DRAFT_LAYERS, lambda *_, **__: None)
+    seams.wrap_unless_handed_over(DRAFT_BYTES, _draft_bytes)
+    if not seams.BEFORE_1_0:
+        seams.wrap_unless_handed_over(DRAFT_ROLE, _target_alone)
+    if not on_gpu():
+        NOTE_SLOTS.replace(_note_slots)
+
+
+def _our_worker(*_: Any) -> type:
+    from atom_plugin.hosts.sglang.speculation import edits, worker
+
+    HOST.check([*worker.SEAMS, *edits.SEAMS])
+    return worker.GraphWorker if on_gpu() else worker.CpuWorker
+
+
+def _draft_bytes(stock: Callable[[Any], int], kvc: Any) -> int:
+    if not isinstance(kvc.model, HostedModel) or not kvc.model.speculator:
+        return stock(kvc)
+    return sum(each.spec.bytes_per_token for each in kvc.model.speculator.drafter.state.values())
+
+
+def _target_alone(roles_of: Callable[[Any], Any], algorithm: Any) -> Any:
+    return roles_of(type(algorithm).NONE)
+
+
+def _note_slots(
+    requests: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, *_: Any
+) -> None:
+    rows, new, taken = table.numpy(), slots.numpy(), 0
+    for request, start, end in zip(requests.tolist(), starts.tolist(), ends.tolist(), strict=True):
+        rows[request, start:end] = new[taken : taken + end - start]
+        taken += end - start
