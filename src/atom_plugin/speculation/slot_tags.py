@@ -13,7 +13,7 @@ from atom_plugin.speculation.paging import NULL_BLOCK
 
 Tables = Sequence[
     tuple[np.ndarray, int]
-]  # each with its block size. They share one pool of blocks.
+]  # each with its block size
 
 
 class SlotTags:

@@ -18,6 +18,12 @@ class LazyPool:
         with LazyZeros():
             super()._create_buffers()  # type: ignore[misc]
 
+    def _init_kv_copy_and_warmup(self) -> None:
+        """Only the verification of a tree moves KV."""
+
+    def move_kv_cache(self, *_: Any) -> None:
+        raise RuntimeError("atom: SGLang's KV moves know neither our layout nor what lies beside it")
+
 
 class AtomKVPool(LazyPool, MHATokenToKVPool):
     pass

@@ -76,16 +76,18 @@ def let_grammars_stop(runner: Any) -> None:
     stock_sample = runner.sample
 
     def sample(logits_output: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Tensor:
-        with grammars_may_stop(logits_output.next_token_logits, forward_batch.sampling_info):
+        asked = forward_batch.sampling_info
+        has_both = bool(asked.grammars) and has_penalties(asked)
+        with grammars_may_stop(logits_output.next_token_logits, has_both):
             return stock_sample(logits_output, forward_batch, *args, **kwargs)
 
     runner.sample = sample
 
 
 @contextlib.contextmanager
-def grammars_may_stop(logits: Tensor, sampling_info: Any) -> Iterator[None]:
+def grammars_may_stop(logits: Tensor, has_grammar_and_penalties: bool) -> Iterator[None]:
     """Apply penalties and then a grammar's mask to `logits` inside this."""
-    if sampling_info.grammars and has_penalties(sampling_info):
+    if has_grammar_and_penalties:
         _unpenalised.set(logits.clone())
     try:
         yield

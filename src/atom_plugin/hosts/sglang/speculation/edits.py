@@ -50,12 +50,12 @@ else:
 
 def are_needed(batch: Any) -> bool:
     asked = batch.sampling_info
-    return bool(asked.grammars) or has_penalties(asked) or asked.logit_bias is not None
+    return _has_grammar(batch) or has_penalties(asked) or asked.logit_bias is not None
 
 
 def apply(logits: Tensor, inputs: Tensor, batch: Any, runner: Any) -> None:
-    chains = _CHAIN.resolve()(inputs) if batch.sampling_info.grammars else None
-    with grammars_may_stop(logits, batch.sampling_info):
+    chains = _CHAIN.resolve()(inputs) if _has_grammar(batch) else None
+    with grammars_may_stop(logits, chains is not None and has_penalties(batch.sampling_info)):
         if seams.BEFORE_1_0:
             _apply_by_depth(logits, inputs, batch, chains)
         else:
@@ -103,6 +103,10 @@ def _apply_by_depth(logits: Tensor, inputs: Tensor, batch: Any, chains: Any) -> 
             mask.apply(logits)
     if asked.logit_bias is not None:
         by_depth.add_(asked.logit_bias[:, None])
+
+
+def _has_grammar(batch: Any) -> bool:
+    return any(req.grammar for req in batch.reqs)
 
 
 def _counts(batch: Any) -> list[Tensor]:

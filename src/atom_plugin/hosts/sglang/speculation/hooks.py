@@ -11,6 +11,7 @@ from atom_plugin.hosts.sglang import HOST, seams
 from atom_plugin.kernels.selection import on_gpu
 
 _ALGORITHM = "sglang.srt.speculative.spec_info:SpeculativeAlgorithm"
+_POOL = "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool"
 _WE_READ = "we read the draft's config ourselves"
 WORKER = Seam(f"{_ALGORITHM}.create_worker", "our worker drafts and verifies")
 DRAFT_STATES = Seam(f"{_ALGORITHM}.carries_draft_hidden_states", _WE_READ)
@@ -30,12 +31,20 @@ NOTE_SLOTS = Seam(
     "it needs Triton",
     ("req_pool_indices", "req_to_token", "start_offset", "end_offset", "out_cache_loc"),
 )
+LAST_SLOTS = Seam(
+    "sglang.srt.mem_cache.allocation:get_last_loc",
+    "it needs Triton",
+    ("req_to_token", "req_pool_indices_tensor", "prefix_lens_tensor"),
+)
 SEAMS = (
+    LAST_SLOTS,
     WORKER,
     DRAFT_STATES,
     DRAFT_LAYERS,
     DRAFT_BYTES,
     NOTE_SLOTS,
+    Seam(f"{_POOL}._init_kv_copy_and_warmup", "it would run a Triton kernel that we never need"),
+    Seam(f"{_POOL}.move_kv_cache", "a move would corrupt our layout, so it must fail"),
     *(() if seams.BEFORE_1_0 else (DRAFT_ROLE,)),
 )
 
@@ -50,6 +59,7 @@ def install() -> None:
         seams.wrap_unless_handed_over(DRAFT_ROLE, _target_alone)
     if not on_gpu():
         NOTE_SLOTS.replace(_note_slots)
+        LAST_SLOTS.replace(_last_slots)
 
 
 def _our_worker(*_: Any) -> type:
@@ -67,6 +77,10 @@ def _draft_bytes(stock: Callable[[Any], int], kvc: Any) -> int:
 
 def _target_alone(roles_of: Callable[[Any], Any], algorithm: Any) -> Any:
     return roles_of(type(algorithm).NONE)
+
+
+def _last_slots(table: Tensor, requests: Tensor, lengths: Tensor) -> Tensor:
+    return table[requests, lengths - 1].to(lengths.dtype).masked_fill(lengths == 0, -1)
 
 
 def _note_slots(

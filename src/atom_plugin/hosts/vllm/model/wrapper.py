@@ -17,6 +17,7 @@ from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.kernels.interface import Plan
 from atom_plugin.layers.state import PagedKV
 from atom_plugin.models.loading import Source
+from atom_plugin.speculation.drafter import PREFIX
 
 
 def served_fields(model_config: Any) -> dict[str, Any]:
@@ -51,13 +52,15 @@ class AtomModel(HostedModel):
         self.caches: dict[str, Any] = {}
         for name, state in self.state.items():
             spec = state.spec
+            # A draft model catches up late, so vLLM must not let go of what its window has left.
+            window = None if name.startswith(PREFIX) else spec.sliding_window
             self.caches[name] = Attention(
                 num_heads=spec.heads,
                 head_size=spec.head_dim,
                 scale=spec.scale,
                 num_kv_heads=spec.kv_heads,
                 head_size_v=spec.cached_dim - spec.head_dim,
-                per_layer_sliding_window=spec.sliding_window,
+                per_layer_sliding_window=window,
                 prefix=f"{prefix}.{name}.attn".removeprefix("."),
                 kernel=state.kernel,
             )
