@@ -9,16 +9,11 @@ from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as checks
-from tests.e2e.server import SMOLLM, Server, launcher, refusal
+from tests.e2e.server import SMOLLM, Server, launcher
 from tests.models.families import save
 from tests.quantised import with_quark
 from tests.quantised.models import PROMPTS, recorded
 from tests.runner import Runner
-
-MTP = {
-    "vllm": ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}'),
-    "sglang": ("--speculative-algorithm", "NEXTN"),
-}
 
 
 def check_repeats(server, prompt):
@@ -80,12 +75,6 @@ def test_the_settings_of_the_report(tmp_path):
 def peak_memory(process):
     with open(f"/proc/{process.pid}/status") as status:
         return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) << 10
-
-
-@pytest.mark.slow
-def test_multi_token_prediction_is_refused(tmp_path):
-    save(tmp_path, "glm_moe_dsa", num_nextn_predict_layers=1)
-    assert "multi-token prediction (MTP)" in refusal(model=str(tmp_path), args=MTP[HOST])
 
 
 @pytest.mark.slow

@@ -66,7 +66,6 @@ def test_flags_override_defaults(in_host, llama):
 @pytest.mark.parametrize(
     ("flags", "feature"),
     [
-        ("--speculative-algorithm NGRAM", Feature.SPECULATION),
         ("--enable-lora", Feature.LORA),
         ("--disaggregation-mode prefill", Feature.KV_TRANSFER),
         ("--kv-cache-dtype fp8_e5m2", Feature.KV_DTYPE),

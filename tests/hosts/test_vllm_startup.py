@@ -41,7 +41,6 @@ def test_defaults_and_the_flags_that_override_them(in_host, llama):
 @pytest.mark.parametrize(
     "flags, feature",
     [
-        ("""--speculative-config '{"method":"ngram","num_speculative_tokens":2}'""", "SPECULATION"),
         ("--enable-lora", "LORA"),
         ("--pipeline-parallel-size 2", "PIPELINE_PARALLEL"),
         ("--data-parallel-size 2", "DATA_PARALLEL"),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from atom_plugin.contract import Batch, KVCache
@@ -24,7 +23,7 @@ class StepCost:
     tokens: tuple[int, ...]
     seconds: tuple[float, ...]
 
-    def __call__(self, tokens: ArrayLike) -> np.ndarray:
+    def __call__(self, tokens: int | np.ndarray) -> np.ndarray:
         """Past the last size, the multipliers are taken to be full."""
         beyond = np.maximum(np.divide(tokens, self.tokens[-1]), 1)
         return np.interp(tokens, self.tokens, self.seconds) * beyond

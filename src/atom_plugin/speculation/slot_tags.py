@@ -11,9 +11,7 @@ import numpy as np
 
 from atom_plugin.speculation.paging import NULL_BLOCK
 
-Tables = Sequence[
-    tuple[np.ndarray, int]
-]  # each with its block size
+Tables = Sequence[tuple[np.ndarray, int]]  # each with its block size
 
 
 class SlotTags:

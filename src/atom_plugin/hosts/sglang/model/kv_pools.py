@@ -22,7 +22,9 @@ class LazyPool:
         """Only the verification of a tree moves KV."""
 
     def move_kv_cache(self, *_: Any) -> None:
-        raise RuntimeError("atom: SGLang's KV moves know neither our layout nor what lies beside it")
+        raise RuntimeError(
+            "atom: SGLang's KV moves know neither our layout nor what lies beside it"
+        )
 
 
 class AtomKVPool(LazyPool, MHATokenToKVPool):
