@@ -217,7 +217,7 @@ SPECIAL = {
 }
 
 
-def main(arch, *problems):
+def compile_for(arch):
     target = GPUTarget("hip", arch, ARCHITECTURES[arch][0])
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -226,6 +226,10 @@ def main(arch, *problems):
             get_current_stream=lambda device: 0,
         )
     )
+
+
+def main(arch, *problems):
+    compile_for(arch)
     run, compiled = triton.JITFunction.run, {}
 
     def compile_only(self, *args, warmup, **kwargs):

@@ -1,10 +1,11 @@
 import collections
+import os
 
 import pytest
 
 from tests.conftest import HOST
 
-if HOST == "vllm":  # where these tests run
+if HOST == "vllm" and not os.environ.get("EMULATED_GPU"):  # where these tests are interpreted
     from tests.gpu import interpreter
 
     interpreter.install()  # before any test module imports a kernel
