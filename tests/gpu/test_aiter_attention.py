@@ -140,7 +140,8 @@ def test_shuffling_keeps_each_block_in_its_own_memory(token_major, interleaved):
         ("0.1.7.post2.dev18", (2**18, 2, 16, 128), True),  # 2 GiB
         ("0.1.7.post2.dev18", (2**18 + 1, 2, 16, 128), False),
         ("0.1.dev1+g1234567", (2**18 + 1, 2, 16, 128), False),  # built with no tag
-        ("0.1.21.post2", (2**21, 2, 16, 128), True),
+        ("0.1.21.post2", (2**19, 2, 16, 128), True),  # 4 GiB
+        ("0.1.21.post2", (2**19 + 1, 2, 16, 128), False),
         ("0.1.21.post2", (4, 2, 32, 128), False),
     ],
 )

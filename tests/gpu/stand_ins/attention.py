@@ -15,8 +15,8 @@ LATENT_TILES = {(2, 16): 64, (2, 128): 16, (1, 16): 128, (1, 128): 32}
 
 
 def paged_reach():
-    """In bytes. The newer kernels have 64-bit addresses."""
-    return torch.inf if calls.is_at_least("0.1.20") else 2**31
+    """In bytes. The newer kernels take a block's offset from v_mul_lo_u32."""
+    return 2**32 if calls.is_at_least("0.1.20") else 2**31
 
 
 def _decode(Q, K, V, block_tables, context_lens, block_tables_stride0, out_):

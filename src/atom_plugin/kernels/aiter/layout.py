@@ -33,12 +33,16 @@ class HardwareFp8(NamedTuple):
         return torch.full((1,), ours * self.gain, dtype=torch.float32, device=device)
 
 
-def largest_span() -> float:
-    """The bytes of a layer's cache that the paged assembly reaches. Past them it reads zeros."""
-    return torch.inf if calls.is_at_least("0.1.20") else 2**31
+def largest_span() -> int:
+    """The bytes of a layer's cache that the paged assembly reaches.
+
+    Past them an old release reads zeros. A newer one has 64-bit addresses, but still works out a
+    block's offset in 32 bits, and so reads another block.
+    """
+    return 2**32 if calls.is_at_least("0.1.20") else 2**31
 
 
-def for_assembly(cache: KVCache, largest_span: float) -> KVCache | None:
+def for_assembly(cache: KVCache, largest_span: int) -> KVCache | None:
     """The same memory with each head of each block in one piece, or None if that cannot be."""
     keys, values = cache.keys, cache.values
     blocks, heads, block_size, width = keys.shape
