@@ -5,7 +5,7 @@ ENVS=${ENVS:-$ROOT/.envs}
 read -ra SUPPORTED_HOSTS < <(PYTHONPATH=$ROOT/src python3 -c '
 from atom_plugin.hosts import sglang, vllm
 print(*(f"{host.package}-{each}" for host in (vllm.HOST, sglang.HOST) for each in host.supported))')
-HOST_FREE=(tests/{cli,kernels,models,quantised,scheduling} tests/test_{activation,machine}.py)
+HOST_FREE=(tests/{cli,kernels,models,quantised,scheduling,speculation} tests/test_{activation,machine}.py)
 
 # Without cached bytecode, every start of a host compiles thousands of files again.
 unset PYTHONDONTWRITEBYTECODE

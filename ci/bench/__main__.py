@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ci.bench import memory, perplexity, plot, roofline, scaling, serving, sparse
+from ci.bench import memory, perplexity, plot, roofline, scaling, serving, sparse, speculation
 from ci.bench.contenders import (
     CORES,
     CPU,
@@ -42,6 +42,7 @@ ALONE = {
     "memory": memory.main,
     "scaling": scaling.main,
     "sparse": sparse.main,
+    "speculation": speculation.main,
     "scheduler": schedulers,
 }
 

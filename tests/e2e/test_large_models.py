@@ -9,11 +9,13 @@ from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as checks
+from tests.e2e import speculation_checks as speculation
 from tests.e2e.server import SMOLLM, Server, launcher
 from tests.models.families import save
 from tests.quantised import with_quark
 from tests.quantised.models import PROMPTS, recorded
 from tests.runner import Runner
+from tests.speculation import heads
 
 
 def check_repeats(server, prompt):
@@ -34,8 +36,15 @@ def pressured(folder, **options):
 
 @pytest.mark.parametrize("cache", [pytest.param("auto", marks=pytest.mark.slow), "fp8"])
 def test_two_ranks_repeat_themselves(tmp_path, cache):
-    save(tmp_path, "glm_moe_dsa", vocab_size=2003)
-    with pressured(tmp_path, dtype="bfloat16", args=("--kv-cache-dtype", cache)) as server:
+    target = heads.save_target(tmp_path, "glm_moe_dsa", vocab_size=2003)
+    heads.Mtp(target).randomise().save(tmp_path)
+    args = (
+        "--kv-cache-dtype",
+        cache,
+        *(speculation.flags("mtp", drafts=2) if cache == "fp8" else ()),
+    )
+    with pressured(tmp_path, dtype="bfloat16", args=args, env=speculation.ALWAYS_DRAFT) as server:
+        assert server.active["speculation"] == ("mtp" if cache == "fp8" else "none")
         check_repeats(server, checks.prompt(420))
         check_preemption_changes_nothing(server)
 

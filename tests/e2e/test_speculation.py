@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.e2e import scheduling_checks as scheduling
 from tests.e2e import speculation_checks as checks
 from tests.e2e.server import Server, launcher, refusal, wait_until
 from tests.models.families import SMALL
@@ -114,6 +115,18 @@ def test_two_ranks_and_a_quantised_target(tmp_path, method):
     with target.server(*checks.flags(method, draft), *fp8, ranks=2) as server:
         assert server.active["weights"] == "fp8"
         check(target, server, method, least_accepted=8)
+
+
+def test_nan_and_preemption_with_drafts_in_flight(tmp_path):
+    model, requests = scheduling.tiny_checkpoint(tmp_path), scheduling.mixed_requests(20)
+    options = {"context": 384, "chunk": 48, "kv_tokens": 512, "env": checks.ALWAYS_DRAFT}
+    with Server(model=model, args=checks.flags("ngram"), **options) as server:
+        assert server.active["speculation"] == "ngram"
+        crowded = scheduling.generate_under_pressure(server, requests, preemptions=2)
+        counters = server.metrics()
+        assert counters[scheduling.ZEROED] > counters[scheduling.STALE]  # several a step
+        assert crowded == [server.generate(**request) for request in requests]
+        scheduling.check_nan_fails_alone(server)
 
 
 def test_a_checkpoint_that_lost_its_mtp_layer_is_refused(deepseek):

@@ -80,3 +80,13 @@ def unknown_flags():
     from atom_plugin.hosts.sglang.startup.flags import TABLE
 
     return [each.name for each in msgspec.structs.fields(ServerArgs) if not TABLE.knows(each.name)]
+
+
+def speculation_of(model, flags):
+    from atom_plugin.hosts.sglang import seams
+    from atom_plugin.hosts.sglang.startup.model_config import fields_of
+    from atom_plugin.hosts.sglang.startup.speculation import asked_of
+
+    server_args = resolve(model, flags)
+    target = fields_of(seams.MODEL_CONFIG.resolve()(server_args).hf_config)
+    return asked_of(seams.RESOLVED.resolve()(server_args), target)

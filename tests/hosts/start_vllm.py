@@ -79,3 +79,9 @@ def unknown_flags():
     from atom_plugin.hosts.vllm.startup.flags import TABLE
 
     return [each.name for each in dataclasses.fields(AsyncEngineArgs) if not TABLE.knows(each.name)]
+
+
+def speculation_of(model, flags):
+    from atom_plugin.hosts.vllm.startup.speculation import asked_of
+
+    return asked_of(resolve(model, flags))

@@ -4,11 +4,12 @@
 """
 
 import pytest
+import torch
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from atom_plugin.hosts.vllm.scheduler import AtomScheduler
+from atom_plugin.hosts.vllm.scheduler import AtomScheduler, nan_counts
 from atom_plugin.scheduling.counters import Counters
 from atom_plugin.scheduling.ledger import NAN_TOKEN, NONE_ALLOWED, NONE_ALLOWED_TOKEN
 from tests.simulation.core import (
@@ -125,12 +126,14 @@ class OursOverNeverZeroes(AtomScheduler, NeverZeroes):
     pass
 
 
-def preempt_in_flight(scheduler, depth):
-    engine, clients = start(scheduler, steps_in_flight=depth, kv_tokens=96, max_length=96)
+def preempt_in_flight(scheduler, depth, drafts=0):
+    engine, clients = start(
+        scheduler, steps_in_flight=depth, kv_tokens=96, max_length=96, drafts=drafts
+    )
     clients.add(Job("survivor", prompt(20), 50))
     clients.add(Job("victim", prompt(21), 50))
     clients.drain()
-    assert engine.requests[1].num_preemptions == 1 and all_complete(clients)
+    assert engine.requests[1].num_preemptions == (2 if drafts else 1) and all_complete(clients)
     return engine
 
 
@@ -138,6 +141,11 @@ def preempt_in_flight(scheduler, depth):
 def test_placeholders_that_the_host_leaves_are_zeroed(depth):
     counters = preempt_in_flight(OursOverNeverZeroes, depth).scheduler.ledger.counters
     assert counters == Counters(placeholders_zeroed=depth - 1, stale_outputs=depth - 1)
+
+
+def test_the_placeholders_of_drafts_are_zeroed_too():
+    counters = preempt_in_flight(OursOverNeverZeroes, depth=2, drafts=3).scheduler.ledger.counters
+    assert counters == Counters(placeholders_zeroed=8, stale_outputs=2)
 
 
 def test_placeholders_that_the_host_leaves_break_the_request_without_the_ledger():
@@ -423,14 +431,30 @@ def test_a_request_that_allows_no_token_is_no_failure_of_the_server():
     assert engine.scheduler.ledger.counters == Counters()
 
 
-def test_nan_counts_are_not_trusted_beside_drafts():
+@pytest.mark.parametrize("counted_by_request", [True, False])
+def test_nan_counts_beside_drafts_are_trusted_only_if_we_paired_them(
+    monkeypatch, counted_by_request
+):
     """vLLM counts them by row and reports them by request, so they may be a neighbour's."""
+    monkeypatch.setattr(nan_counts, "is_installed", lambda: counted_by_request)
     engine, clients = start(drafts=3)
-    clients.add(Job("broken", prompt(40), 10))
+    job = clients.add(Job("broken", prompt(40), 10))
     clients.step()
     engine.executor.tamper = report_nans
     clients.drain()
-    assert all_complete(clients)
+    assert clients.errors == (
+        {job: "atom: request failed: NaN logits"} if counted_by_request else {}
+    )
+
+
+def test_nans_are_counted_in_the_rows_that_gave_a_token():
+    counts, starts = torch.tensor([0, 0, 7, 0, 0, 5, 0, 9]), torch.tensor([0, 3, 4, 7])
+    assert nan_counts.by_request(counts, starts, torch.tensor([2, 1, 2, 0])).tolist() == [
+        0,
+        0,
+        5,
+        0,
+    ]
 
 
 class Miscounting(AsyncScheduler):

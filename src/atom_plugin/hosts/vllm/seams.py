@@ -39,6 +39,11 @@ SPECULATIVE_ARGUMENTS = Seam(
     "we review its options there, before vLLM reads the draft",
 )
 
+DRAFT_VOCABULARY = Seam(
+    "vllm.config.speculative:SpeculativeConfig.verify_equal_vocab_size_if_draft_model",
+    "we check more than its size, and refuse in one line",
+)
+
 CPU_VETO = Seam(
     "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features",
     "our runner has speculation",
@@ -53,6 +58,7 @@ FRONT_END = (
     MODEL_ARGUMENTS,
     READ_CONFIG,
     SPECULATIVE_ARGUMENTS,
+    DRAFT_VOCABULARY,
     CPU_VETO,
     Seam("vllm:ModelRegistry.models", "a model that is handed over needs those that we replace"),
     Seam("vllm.distributed:get_tp_group", "our models sum over its ranks"),

@@ -107,6 +107,7 @@ def resolve(server_args: Any, hf_config: Any) -> None:
         speculative_ngram_max_bfs_breadth=1,
         speculative_adaptive=False,
         enable_mixed_chunk=False,
+        boundary_reduction="rs+rsv",  # Only SGLang's models read it, and "auto" parses the draft.
     )
 
 

@@ -49,6 +49,7 @@ class ModelClaim:
         seams.READ_CONFIG.wrap(self._on_config_read)
         seams.EARLY_CONFIG.wrap(_refuse_first)
         seams.SPECULATIVE_ARGUMENTS.wrap(_review_speculation)
+        seams.DRAFT_VOCABULARY.wrap(_only_if_handed_over)
         seams.CPU_VETO.wrap(_allow_speculation)
 
     def _register_ours(self) -> None:
@@ -135,6 +136,11 @@ def _review_speculation(create: Callable[..., Any], args: Any, *more: Any, **nam
     if activation.mode() == "full" and args.speculative_config:
         speculation.check_options(args.speculative_config)
     return create(args, *more, **named)
+
+
+def _only_if_handed_over(check: Callable[[Any], None], config: Any) -> None:
+    if activation.mode() != "full":
+        check(config)
 
 
 def _allow_speculation(unsupported: Callable[[Any], list[str]], config: Any) -> list[str]:
