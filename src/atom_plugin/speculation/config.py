@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 
-class Method(StrEnum):
+class Method(str, Enum):
     NGRAM = "ngram"
     DRAFT_MODEL = "draft_model"
     MTP = "mtp"
     EAGLE = "eagle"
     EAGLE3 = "eagle3"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class TritonLatentAttention(ExpandedAttention):
         if splits > 1:
             log_masses = q.new_empty((len(q), splits, spec.heads), dtype=torch.float32)
             partials = log_masses.new_empty((*log_masses.shape, spec.value_dim))
-        kernels.attend_latent[(*grid, splits)](
+        kernels.attend_latent[grid[0], grid[1], splits](
             out,
             q,
             cache.keys,
