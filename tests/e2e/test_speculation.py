@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.conftest import HOST
 from tests.e2e import scheduling_checks as scheduling
 from tests.e2e import speculation_checks as checks
 from tests.e2e.server import Server, launcher, refusal, wait_until
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 _rng = random.Random(0)
 _START = [_rng.randrange(3, 200) for _ in range(36)]
 PROMPTS = [_START + [_rng.randrange(3, 200) for _ in range(24)] for _ in range(5)]
-SMALL_CACHE = {"context": 192, "chunk": 48, "kv_tokens": 448}
+SHORT_STEPS = {"context": 192, "chunk": 48}
 
 
 @dataclass
@@ -29,11 +30,11 @@ class Target:
     requests: list
     expected: list
     sequences: list  # each prompt with its greedy reply
+    kv_tokens: int = 448
 
     def server(self, *args, env=checks.ALWAYS_DRAFT, **options):
-        return Server(
-            model=str(self.folder), dtype="bfloat16", args=args, env=env, **SMALL_CACHE, **options
-        )
+        options |= {"kv_tokens": self.kv_tokens, **SHORT_STEPS}
+        return Server(model=str(self.folder), dtype="bfloat16", args=args, env=env, **options)
 
 
 def served_plainly(folder, family, **options):
@@ -54,7 +55,10 @@ def deepseek(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
     """Half of its layers have a window, so the hosts keep two block tables."""
-    return served_plainly(tmp_path_factory.mktemp("gpt_oss"), "gpt_oss")
+    target = served_plainly(tmp_path_factory.mktemp("gpt_oss"), "gpt_oss")
+    if HOST == "vllm":  # Each group of layers takes blocks of its own, and a draft adds groups.
+        target.kv_tokens *= 2
+    return target
 
 
 def check(target, server, method, least_accepted):
