@@ -4,6 +4,7 @@ Usage: python -m tests.gpu.ahead_of_time ARCH DTYPE:MODEL...
 It prints a line of JSON for each kernel. It needs its own process, one with no interpreter.
 """
 
+import itertools
 import json
 import re
 import sys
@@ -201,9 +202,10 @@ def launch_everything(gpu, dtype, model):
     cache = KVCache.within(memory, spec)
     widths = [n * head_dim for n in (heads, kv_heads, kv_heads)]
     q, k, v = empty(4096, sum(widths)).split(widths, 1)
-    for sequences in (2, 2048):  # with the keys split, and without
+    # With the keys split and without, for a verify step and for a prompt among decodes.
+    for sequences, max_query_len in itertools.product((2, 2048), (4, 100)):
         shapes = [sequences + 1], [sequences], [4096], [sequences, 8192 // block_size], [4096]
-        plan.update(Batch(*(empty(*shape, dtype=torch.int32) for shape in shapes), 2))
+        plan.update(Batch(*(empty(*shape, dtype=torch.int32) for shape in shapes), max_query_len))
         attention.run(empty(4096, widths[0]), q, cache, plan)
     for cos_sin in (None, empty(8192, head_dim, dtype=torch.float32)):
         attention.rotate_and_cache(q, k, v, cos_sin, cache, plan)

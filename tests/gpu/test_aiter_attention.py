@@ -38,6 +38,7 @@ class TestSharedAttention:
     test_attention_variants = Ops.test_attention_variants
     test_sliding_window = Ops.test_sliding_window
     test_attention_sinks = Ops.test_attention_sinks
+    test_verifying = Ops.test_verifying
 
 
 class TestTritonKernels:
@@ -62,6 +63,11 @@ class TestTritonKernels:
     def test_a_context_long_enough_to_be_split(self, backend, dtype):
         spec = AttentionSpec(2, 1, 32, 0.2, dtype)
         check(paged_cases.attention, backend, dtype, spec, [(530, 1)], padding=1)
+
+    def test_a_verify_step_in_segments(self, backend):
+        """The last segment has keys only for the drafts."""
+        spec = AttentionSpec(2, 1, 32, 0.2, BF16)
+        check(paged_cases.attention, backend, BF16, spec, [(510, 4)], padding=1)
 
     def test_sequences_of_padding_that_have_no_row(self, backend):
         spec = AttentionSpec(2, 1, 32, 0.2, BF16)
@@ -97,6 +103,26 @@ def test_the_shuffled_cache_by_round_trip(dtype, paging, sequences, by_assembly)
     )
     assert cases.error(found, wanted) <= cases.TOLERANCE[dtype]
     assert aiter_bypass.native_calls["pa_fwd_asm"] - before == by_assembly
+
+
+@pytest.mark.parametrize(
+    "heads, sequences, by_assembly",
+    [
+        (4, [(14, 4), (5, 0), (0, 2), (40, 1)], 1),
+        (4, [(14, 5), (0, 2)], 0),
+        (9, [(14, 2)], 0),
+        (2, [(140, 2)], 0),
+    ],
+    ids=["a crowd", "too many drafts", "too large a group", "too few to leave keys whole"],
+)
+def test_which_verify_steps_the_assembly_takes(called, heads, sequences, by_assembly):
+    spec = AttentionSpec(heads, 1, 128, 128**-0.5, BF16)
+    found, wanted = (
+        attention_check.attend(backend.attention(spec), CPU, spec, sequences, SGLANG_PAGES)
+        for backend in (AiterBackend(MI300), REFERENCE)
+    )
+    assert cases.error(found, wanted) <= cases.TOLERANCE[BF16]
+    assert called[attention_calls.ASSEMBLY_DECODE] == by_assembly
 
 
 def test_aiters_own_writer_shuffles_keys_as_we_do():

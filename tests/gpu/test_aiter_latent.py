@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from atom_plugin.contract import AttentionSpec, ExpandedHead, KVCache
+from atom_plugin.contract import AttentionSpec, ExpandedHead, KVCache, Limits
 from atom_plugin.kernels.aiter import latent_assembly
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
@@ -61,6 +61,42 @@ def test_the_assembly_of_a_newer_release(called, heads, cache, index_topk, step)
     spec = latent(heads, index_topk=index_topk, **cache)
     assert launches_of_assembly(MI300, spec, step, paged_cases.SGLANG_PAGING) == 1
     assert called == {attention_calls.LATENT_DECODE: 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "gpu, spec, step, width",
+    [
+        (MI350, latent(16), [(130, 8)], 8),
+        (MI350, latent(8), [(15, 2), (0, 2)], 2),
+        (MI300, latent(16, **FP8), [(130, 2)], 3),
+        (MI300, latent(16, **FP8), [(3, 5)], 1),
+        (MI350, latent(16, **FP8), [(3, 4)], 1),
+        (MI350, latent(32), [(3, 2)], 1),
+        (MI350, latent(16, index_topk=4), [(3, 2)], 1),
+        (MI350, latent(16), [(0, 5), (3, 1), (4, 1)], 1),
+    ],
+)
+def test_which_verify_steps_go_by_sequence(monkeypatch, gpu, spec, step, width):
+    attend, widths = attention_calls.find_latent_decode(), []
+
+    def noting(**keywords):
+        widths.append(keywords["max_seqlen_q"])
+        attend(**keywords)
+
+    monkeypatch.setattr(attention_calls, "find_latent_decode", lambda: noting)
+    assert launches_of_assembly(gpu, spec, step) == 1 and widths == [width]
+
+
+def test_drafts_past_the_end_of_the_context_hide_no_keys(monkeypatch):
+    monkeypatch.setattr(attention_check, "Limits", lambda *step: Limits(*step[:2], context=4))
+    assert launches_of_assembly(MI300, latent(16), [(3, 3)]) == 1
+
+
+@pytest.mark.slow
+def test_a_verify_step_whose_lists_do_not_fit_is_taken_in_waves(monkeypatch):
+    monkeypatch.setattr(latent_assembly, "_MOST_SLOTS", 20)
+    assert launches_of_assembly(MI300, latent(16), [(18, 2)]) == 3
 
 
 def test_tokens_are_taken_in_waves_whose_lists_fit(monkeypatch):

@@ -38,6 +38,19 @@ CASES = [
     ("two ranks", Sglang, "triton", "gfx942", "all_reduce all_gather"),
     ("fused all-reduce", Vllm, "aiter", "gfx942", "custom_fused_ar_rms"),
 ]
+# With the number of drafts.
+VERIFY_CASES = [
+    ("dense", Vllm, "aiter", "gfx942", 3, "pa_fwd_asm"),
+    ("dense", Sglang, "aiter", "gfx950", 1, "pa_fwd_asm"),
+    ("dense", Sglang, "aiter", "gfx950", 4, "decode merge"),
+    ("fp8 cache", Vllm, "aiter", "gfx942", 2, "scrub_unused"),
+    ("window and sinks", Sglang, "triton", "gfx942", 2, "decode"),
+    ("latent", Vllm, "aiter", "gfx950", 3, f"{_LATENT_ASSEMBLY} merge_latent"),
+    ("latent", Sglang, "aiter", "gfx942", 1, f"{_LATENT_ASSEMBLY} merge_latent"),
+    ("fp8 latent", Sglang, "aiter", "gfx950", 1, _LATENT_ASSEMBLY),
+    ("sparse", Vllm, "aiter", "gfx942", 1, f"{_LATENT_ASSEMBLY} top_k_per_row_decode"),
+    ("sparse", Sglang, "triton", "gfx950", 1, "attend_latent score_keys keep_best"),
+]
 
 
 @pytest.fixture
@@ -46,11 +59,11 @@ def check(tmp_path, monkeypatch, newer_aiter):
     # Each op goes to the first back end that covers it. The self-check has tests of its own.
     monkeypatch.setattr(CheckedBackend, "_fault", lambda *_: None)
 
-    def capture_and_replay(model, host, kernels="triton", arch="gfx942"):
+    def capture_and_replay(model, host, kernels="triton", arch="gfx942", drafts=0):
         folder, gpu = model.save(tmp_path), Gpu(placement.CARD, arch, INTERPRETER.compute_units)
         with torch.inference_mode(), placement.enforced():
             backend = CheckedBackend(gpu_backends(gpu, kernels), gpu, forced=True)
-            decoder = CapturedDecoder(model, folder, backend, host)
+            decoder = CapturedDecoder(model, folder, backend, host, drafts)
             decoder.check()
         return {each.name for each in decoder.graph.launches}
 
@@ -65,6 +78,19 @@ def test_a_small_model_on_triton(check):
 @pytest.mark.parametrize("name, host, kernels, arch, wanted", CASES)
 def test_every_kind_of_op(check, name, host, kernels, arch, wanted):
     assert set(wanted.split()) <= check(MODELS[name], host, kernels, arch)
+
+
+@pytest.mark.slow
+def test_a_verify_step_on_triton(check):
+    launches = check(TINY, Sglang, drafts=2)
+    assert {"decode", "merge"} <= launches and "prefill" not in launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, host, kernels, arch, drafts, wanted", VERIFY_CASES)
+def test_every_kind_of_verify_step(check, name, host, kernels, arch, drafts, wanted):
+    launches = check(MODELS[name], host, kernels, arch, drafts)
+    assert set(wanted.split()) <= launches and "prefill" not in launches
 
 
 class _Fault:

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.usefixtures("called")
 BF16 = torch.bfloat16
 SMALL_MI300 = Gpu(torch.device("cpu"), "gfx942", 1)
 PAGED = AttentionSpec(2, 1, 128, 128**-0.5, BF16)
+LATENT = AttentionSpec(16, 1, 576, 0.1, BF16, latent=512)
 
 
 @pytest.fixture
@@ -50,9 +51,31 @@ def test_the_cache_is_left_as_it_was_and_its_kernels_are_logged_once(called, log
     called.clear()
     for _ in range(2):
         op = backend.for_cache(op, KVCache.within(memory, PAGED))
-    assert called == {attention_calls.ASSEMBLY_DECODE: 2}
+    assert called == {attention_calls.ASSEMBLY_DECODE: 5}
     assert torch.equal(memory.view(torch.int16), before.view(torch.int16))
     assert log.text.count("prefill runs on triton; decode runs on aiter pa_fwd_asm") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "spec, width, tokens",
+    [
+        (PAGED, "max_qlen", 2),
+        *((LATENT, "max_seqlen_q", n) for n in (2, 4, 8)),
+    ],
+)
+def test_a_kernel_that_fails_only_in_verify_steps_is_caught(monkeypatch, spec, width, tokens):
+    find = Call.find
+
+    def skipping(own):
+        function = find(own)
+        return lambda **given: given.get(width) == tokens or function(**given)
+
+    monkeypatch.setattr(Call, "find", skipping)
+    backend, memory = checked(forced=True), torch.zeros((70, 1, 16, spec.cached_dim), dtype=BF16)
+    op = backend.attention(spec)
+    with pytest.raises(AtomError, match="failed its self-check: its error"):
+        backend.for_cache(op, KVCache.within(memory, spec))
 
 
 def test_each_kernel_of_unified_attention_is_checked(monkeypatch):
@@ -171,6 +194,7 @@ def test_the_workspace_covers_the_largest_steps(monkeypatch, backend, kind):
     for sequences, each, length in [
         (1, 1, 163840),
         (512, 1, 163840),
+        (9, 8, 163840),
         (1, 16384, 163840),
         (8, 2048, 2048),
     ]:

@@ -1,12 +1,14 @@
 """The Triton kernels under the interpreter: the shared tests, and what only a GPU back end has."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
 
-from atom_plugin.contract import AttentionSpec, Limits
+from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels.gpu import INTERPRETER, Gpu
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.verify import cases, paged_cases
@@ -35,6 +37,31 @@ def test_long_and_short_decodes_share_one_number_of_splits(units):
         20, 1, 32, 2, SPEC.dtype
     )
     check(paged_cases.attention, backend, spec.dtype, spec, [(1100, 1), (0, 1), (64, 1)])
+
+
+@pytest.mark.parametrize("drafts", [1, 7])
+@pytest.mark.parametrize("kernel", ["decode", "attend_latent", "score_keys"])
+def test_a_long_verify_step_fills_the_gpu(monkeypatch, kernel, drafts):
+    grids, gpu = {}, Gpu(CPU, "gfx950", 256)
+
+    def noting(self, *args, grid, **keywords):
+        grids[self.fn.__name__] = grid
+
+    monkeypatch.setattr(InterpretedFunction, "run", noting)
+    spec = {
+        "decode": AttentionSpec(32, 8, 128, 0.1, torch.bfloat16),
+        "attend_latent": AttentionSpec(32, 1, 576, 0.1, torch.bfloat16, latent=512),
+        "score_keys": AttentionSpec(64, 1, 128, 1, torch.bfloat16, latent=0, index_topk=2048),
+    }[kernel]
+    op = (TritonBackend(gpu).indexer if spec.is_indexer else TritonBackend(gpu).attention)(spec)
+    plan, x = op.new_plan(Limits(8, 1, 1 << 17)), torch.empty(1 + drafts, 32 * 512)
+    plan.update(paged_cases.paged_batch([(9, 1 + drafts)], paged_cases.VLLM_PAGING, CPU)[0])
+    cache = KVCache.within(torch.empty(2, spec.kv_heads, 16, spec.cached_dim), spec)
+    if spec.is_indexer:
+        op.select(x[:, : spec.index_topk], x, x, cache, plan)
+    else:
+        op.run(x, x, cache, plan)
+    assert "prefill" not in grids and math.prod(grids[kernel]) >= gpu.compute_units
 
 
 def test_a_graph_for_a_larger_step_replays_a_smaller_one():

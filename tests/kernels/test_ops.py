@@ -28,6 +28,12 @@ BATCHES = {
     "decodes": [(0, 1), (127, 1), (128, 1), (31, 1)],
     "ragged": [(0, 37), (140, 1), (5, 0), (100, 45), (15, 2)],
 }
+# A token and its drafts. Keys are split at 128, so there a split has none for the first tokens.
+VERIFY_STEPS = {
+    "one draft": [(127, 2), (0, 2), (200, 2)],
+    "ragged": [(124, 8), (5, 0), (31, 1), (0, 3)],
+    "beside a prompt": [(126, 5), (20, 9), (60, 1)],
+}
 each_coding = pytest.mark.parametrize("coding", cases.CODINGS.values(), ids=cases.CODINGS)
 CLAMPED = Gating(1.702, 1.2, 1.0)
 
@@ -165,6 +171,25 @@ class Ops:
     def test_sliding_window(self, backend, batch, sliding_window):
         spec = AttentionSpec(4, 2, 32, 0.2, torch.float32, sliding_window)
         check(paged_cases.attention, backend, spec.dtype, spec, BATCHES[batch])
+
+    @pytest.mark.parametrize(
+        "step, spec, sinks",
+        [
+            ("one draft", AttentionSpec(2, 2, 32, 0.2, torch.float16), False),
+            ("ragged", AttentionSpec(7, 1, 22, 0.2, torch.float32), True),
+            ("ragged", AttentionSpec(2, 1, 32, 0.2, torch.float32, sliding_window=3), False),
+            ("ragged", AttentionSpec(2, 1, 32, 0.2, torch.float32, sliding_window=129), True),
+            ("beside a prompt", AttentionSpec(3, 1, 32, 0.2, torch.bfloat16, fp8=True), False),
+        ],
+    )
+    def test_verifying(self, backend, step, spec, sinks):
+        step = VERIFY_STEPS[step]
+        check(paged_cases.attention, backend, spec.dtype, spec, step, padding=1, sinks=sinks)
+
+    @pytest.mark.parametrize("index_topk", [None, 7])
+    def test_verifying_on_latents(self, backend, index_topk):
+        spec, step = latent(torch.float32, index_topk=index_topk), [(126, 4), (0, 2)]
+        check(paged_cases.attention, backend, spec.dtype, spec, step, padding=1)
 
     @each_dtype
     def test_norm_with_an_offset(self, backend, dtype):

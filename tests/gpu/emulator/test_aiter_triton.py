@@ -9,7 +9,11 @@ from atom_plugin.kernels.verify.measure import CPU, REFERENCE
 from tests.kernels.test_ops import check
 
 BF16 = torch.bfloat16
-STEPS = {"mixed": [(0, 5), (70, 1), (30, 37)], "decodes": [(600, 1), (0, 1), (16, 1)]}
+STEPS = {
+    "mixed": [(0, 5), (70, 1), (30, 37)],
+    "decodes": [(600, 1), (0, 1), (16, 1)],
+    "verify": [(510, 4), (0, 4), (15, 2)],
+}
 
 
 @pytest.mark.parametrize("step", STEPS)

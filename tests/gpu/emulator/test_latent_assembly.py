@@ -7,6 +7,7 @@ from atom_plugin.contract import AttentionSpec, KVCache
 from atom_plugin.kernels.aiter import latent_assembly
 from atom_plugin.kernels.verify import attention_check, cases, paged_cases
 from atom_plugin.kernels.verify.measure import CPU, REFERENCE
+from tests.gpu.emulator.machine.kernel import Fault
 
 pytestmark = pytest.mark.only_on("gfx942", "gfx950")
 BF16, ASSEMBLY = torch.bfloat16, "mla_"
@@ -43,6 +44,55 @@ def cache_of(spec, extra_blocks):
 @pytest.mark.parametrize("heads", [8, 16, 32, 128])
 def test_dense(aiter, ran, heads, step, fp8):
     assert excess(aiter, latent(heads, fp8), STEPS[step]) <= 1
+    assert ran(ASSEMBLY)
+
+
+def verify_step(tokens, split):
+    """When split, its lengths surround the ends of tiles, past which only drafts may have keys."""
+    lengths = [16, 17, 31, 32, 33, 34, 39, 64, 65, 129, *([1025] if split else [])]
+    lengths = [length for length in lengths if split or length <= 128]
+    return [
+        (0, tokens),
+        (5, 0),
+        (0, 1),
+        (40, 1),
+        *((length - tokens, tokens) for length in lengths),
+    ]
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+@pytest.mark.parametrize("heads, tokens", [(16, 2), (8, 3), (16, 4), (8, 5), (16, 8)])
+def test_verifying(aiter, ran, heads, tokens, split):
+    assert excess(aiter, latent(heads), verify_step(tokens, split)) <= 1
+    assert ran("qh16_m16x4" if tokens <= 4 else "qh16_m32x4")
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+@pytest.mark.parametrize("tokens", [2, 3, 4])
+def test_verifying_in_fp8(aiter, gpu, ran, tokens, split):
+    assert excess(aiter, latent(16, fp8=True), verify_step(tokens, split)) <= 1
+    assert ran("qseqlen4" if gpu.arch == "gfx942" else "qseqlen1")
+
+
+@pytest.mark.only_on("gfx950")
+def test_unguarded_fp8s_kernel_for_four_tokens_is_wrong_with_splits(aiter, ran, monkeypatch):
+    monkeypatch.setattr(latent_assembly, "_multi_token_widths", lambda *_: [4])
+    assert excess(aiter, latent(16, fp8=True), [(1021, 4)]) > 5
+    assert ran("qseqlen4")
+
+
+def test_unguarded_fp8s_kernel_for_two_tokens_overruns_a_ragged_step(aiter, monkeypatch):
+    monkeypatch.setattr(latent_assembly, "_multi_token_widths", lambda *_: [2])
+    with pytest.raises(Fault, match=r"qseqlen2.* outside its tensors"):
+        excess(aiter, latent(16, fp8=True), verify_step(2, split=True))
+
+
+@pytest.mark.parametrize("fp8, tokens", [(False, 4), (False, 8), (True, 4)])
+def test_verifying_in_the_last_blocks_with_nan_in_slot_0(aiter, ran, fp8, tokens):
+    spec = latent(16, fp8)
+    cache = cache_of(spec, 0)
+    cache.keys[0] = 0x80 if fp8 else torch.nan
+    assert excess(aiter, spec, [(15, tokens)], within=cache) <= 1
     assert ran(ASSEMBLY)
 
 

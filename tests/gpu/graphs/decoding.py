@@ -25,17 +25,17 @@ _TOLERANCE = 0.03
 class CapturedDecoder:
     """Its cache starts full of random keys, which stand for every sequence's history."""
 
-    def __init__(self, model, folder, backend, host):
+    def __init__(self, model, folder, backend, host, drafts=0):
         size, tp_group, fp8_cache = model.graph_size, model.tp_group, model.fp8_cache
         torch.manual_seed(0)
         source = Source.at(str(folder), read_fields(str(folder)))
         self._model = load_model(source, torch.bfloat16, backend, LIMITS, tp_group, fp8_cache)
-        self._host, self._size, self._memory = host(_WIDTH), size, []
+        self._host, self._size, self._memory = host(_WIDTH, 1 + drafts), size, []
         self._plan = next(iter(self._model.state.values())).kernel.new_plan(LIMITS)
         self._model.bind(lambda _name, state: (self._new_cache(state.spec), self._plan))
         self._vocabulary = source.fields["vocab_size"]
-        self._token_ids = torch.zeros(size, dtype=torch.int64, device=CARD)
-        self._logits = torch.zeros(size, self._vocabulary, device=CARD)
+        self._token_ids = torch.zeros(size * (1 + drafts), dtype=torch.int64, device=CARD)
+        self._logits = torch.zeros(len(self._token_ids), self._vocabulary, device=CARD)
         self._host.start(self._update)
         self._update(self._host.dummy(size))
         self._step()  # SGLang does not plan again between this warm-up and the capture.
@@ -54,9 +54,8 @@ class CapturedDecoder:
         self._model.forward(torch.randint(self._vocabulary, (10,), device=CARD))
 
     def _check_replay(self, lengths):
-        """One token of each sequence, on a new block table."""
-        rows, before = len(lengths), [each.clone() for each in self._memory]
-        batch = batch_of(lengths, [1] * rows, _random_table(rows))
+        batch, before = self._decodes(lengths), [each.clone() for each in self._memory]
+        rows = len(batch.slots)
         token_ids = self._token_ids[:rows].random_(self._vocabulary)
         self._update(self._host.padded(batch, self._size))
         self.graph.replay()
@@ -70,9 +69,14 @@ class CapturedDecoder:
             raise GraphError(f"the replay's logits are off by {error:.3g} at {lengths}")
 
     def _check_nothing_is_frozen(self, lengths):
-        batch = batch_of(lengths, [1] * len(lengths), _random_table(len(lengths)))
-        self._update(self._host.padded(batch, self._size))
+        self._update(self._host.padded(self._decodes(lengths), self._size))
         self.graph.require_same_launches(self._capture())
+
+    def _decodes(self, lengths):
+        """Each sequence's token and its drafts, on a new block table."""
+        new = self._host.tokens
+        lengths = [max(length, new) for length in lengths]
+        return batch_of(lengths, [new] * len(lengths), _random_table(len(lengths)))
 
     def _update(self, batch):
         on_card = {name: getattr(batch, name).to(CARD) for name in _INDICES}

@@ -26,6 +26,7 @@ def batch_of(lengths, new_tokens, table):
 @dataclass(frozen=True)
 class Vllm:
     width: int  # of the block table
+    tokens: int = 1  # of each sequence in a graph: more in a verify step
 
     def cache(self, allocate, spec, blocks):
         return KVCache.within(allocate(blocks, spec.kv_heads, BLOCK, spec.cached_dim), spec)
@@ -34,21 +35,22 @@ class Vllm:
         pass
 
     def dummy(self, size):
-        """Sequences of one token, which is written nowhere."""
-        batch = batch_of([1] * size, [1] * size, torch.zeros(size, self.width, dtype=torch.int32))
-        return replace(batch, slots=torch.full((size,), -1))
+        """Sequences with no history, whose tokens are written nowhere."""
+        new = [self.tokens] * size
+        batch = batch_of(new, new, torch.zeros(size, self.width, dtype=torch.int32))
+        return replace(batch, slots=torch.full_like(batch.slots, -1))
 
     def padded(self, batch, size):
         """With empty sequences, and tokens that belong to none."""
-        real = len(batch.seq_lens)
-        after = 0, size - real
+        real, stale_position = len(batch.slots), self.width * BLOCK - 1  # left from some step
+        after, after_tokens = (0, size - len(batch.seq_lens)), (0, size * self.tokens - real)
         return Batch(
             F.pad(batch.query_start, after, value=real),
             F.pad(batch.seq_lens, after),
-            F.pad(batch.positions, after, value=self.width * BLOCK - 1),  # left from some step
+            F.pad(batch.positions, after_tokens, value=stale_position),
             F.pad(batch.block_table, (0, 0, *after)),
-            F.pad(batch.slots, after, value=-1),
-            max_query_len=1,
+            F.pad(batch.slots, after_tokens, value=-1),
+            max_query_len=self.tokens,
         )
 
 
@@ -57,6 +59,7 @@ class Sglang:
     """As our attention back end passes it on. The table is only as wide as the step needs."""
 
     width: int
+    tokens: int = 1
 
     def cache(self, allocate, spec, blocks):
         def paged():
@@ -69,18 +72,19 @@ class Sglang:
         update(Batch(none.new_zeros(1), none, none, none.view(0, self.width), none, 0))
 
     def dummy(self, size):
-        """Sequences of one token, which is written to block 0."""
-        return batch_of([1] * size, [1] * size, torch.zeros(size, 1, dtype=torch.int32))
+        """Sequences with no history, whose tokens are written to block 0."""
+        new = [self.tokens] * size
+        return batch_of(new, new, torch.zeros(size, 1, dtype=torch.int32))
 
     def padded(self, batch, size):
-        """With sequences of one token in block 0, which have no slot."""
+        """With sequences in block 0, which have no slots. A verify step adds to their length."""
         after = 0, size - len(batch.seq_lens)
         needed = -(-int(batch.seq_lens.max()) // BLOCK)
         return Batch(
-            torch.arange(size + 1),
-            F.pad(batch.seq_lens, after, value=1),
-            F.pad(batch.positions, after),
+            torch.arange(size + 1) * self.tokens,
+            F.pad(batch.seq_lens, after, value=1 if self.tokens == 1 else 1 + self.tokens),
+            F.pad(batch.positions, (0, size * self.tokens - len(batch.positions))),
             F.pad(batch.block_table[:, :needed], (0, 0, *after)),
             batch.slots,
-            max_query_len=1,
+            max_query_len=self.tokens,
         )

@@ -12,6 +12,8 @@ from tests.gpu.stand_ins import require_dense_16_bit
 FP8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 # By the size of an element and the number of heads. gfx950's newer FP8 kernel takes 128.
 LATENT_TILES = {(2, 16): 64, (2, 128): 16, (1, 16): 128, (1, 128): 32}
+# By the size of an element and `max_seqlen_q`, for 16 heads. FP8's is gfx942's.
+MULTI_TOKEN_TILES = {(2, width): 16 for width in range(2, 9)} | {(1, 3): 32, (1, 4): 32}
 
 
 def paged_reach():
@@ -19,7 +21,7 @@ def paged_reach():
     return 2**32 if calls.is_at_least("0.1.20") else 2**31
 
 
-def _decode(Q, K, V, block_tables, context_lens, block_tables_stride0, out_):
+def _decode(Q, K, V, block_tables, context_lens, block_tables_stride0, max_qlen, out_, qo_indptr):
     """AITER documents K as [blocks, heads, D/x, block, x], V as [blocks, heads, block/x, D, x].
 
     It takes 16 blocks at a time, with block 0 for any that a sequence lacks, and masks only scores.
@@ -29,15 +31,23 @@ def _decode(Q, K, V, block_tables, context_lens, block_tables_stride0, out_):
     assert K.stride()[:2] == V.stride()[:2]  # it is given K's only
     assert block_tables.dtype == context_lens.dtype == torch.int32
     assert block_tables.stride() == (block_tables_stride0, 1)
-    for row, length in enumerate(context_lens.tolist()):
-        blocks = block_tables[row, : -(-length // 16)].long()
+    starts = range(len(context_lens) + 1)
+    if qo_indptr is not None and max_qlen > 1:
+        assert Q.shape[1] <= 8 * K.shape[1] and qo_indptr.diff().max() <= 4
+        assert qo_indptr.dtype == torch.int32 and len(block_tables) == len(context_lens)
+        starts = qo_indptr.tolist()
+    spans = zip(itertools.pairwise(starts), context_lens.tolist(), strict=True)
+    for sequence, ((first_row, end_row), length) in enumerate(spans):
+        blocks = block_tables[sequence, : -(-length // 16)].long()
         blocks = F.pad(blocks, (0, -len(blocks) % 16 if length else 16))
         beyond = (blocks * K.stride(0) * 2 >= paged_reach()).view(-1, 1, 1, 1, 1)
         keys, values = (x[blocks].float().masked_fill(beyond, 0) for x in (K, V))
         keys = keys.permute(1, 0, 3, 2, 4).flatten(3).flatten(1, 2)
-        scores = Q[row].float().unflatten(0, (len(keys), -1)) @ keys.mT * 128**-0.5
-        scores[..., length:] = -torch.inf
-        out_[row] = (scores.softmax(-1) @ values.permute(1, 0, 2, 4, 3).flatten(1, 3)).flatten(0, 1)
+        values = values.permute(1, 0, 2, 4, 3).flatten(1, 3)
+        for row in range(first_row, end_row):
+            scores = Q[row].float().unflatten(0, (len(keys), -1)) @ keys.mT * 128**-0.5
+            scores[..., max(0, length - (end_row - 1 - row)) :] = -torch.inf
+            out_[row] = (scores.softmax(-1) @ values).flatten(0, 1)
 
 
 def _latent_decode(
@@ -65,29 +75,38 @@ def _latent_decode(
 ):
     """Splits take tiles of keys in turn, and one that gets none writes nothing.
 
-    Slot 0 fills the last tile, and offsets into the cache wrap at 4 GiB.
+    Slot 0 fills the last tile, and offsets into the cache wrap at 4 GiB. A multi-token kernel uses
+    no more splits than the first token has tiles, so every token has keys in each.
     """
     (rows, heads, _), splits, in_fp8 = Q.shape, splitData.shape[1], Q.dtype in FP8
-    tile = LATENT_TILES[Q.element_size(), heads]
+    if max_seqlen_q == 1:
+        tile = LATENT_TILES[Q.element_size(), heads]
+        assert qo_indptr.tolist() == list(range(rows + 1))
+    else:
+        tile = MULTI_TOKEN_TILES[Q.element_size(), max_seqlen_q]
+        assert heads == 16 and qo_indptr.diff().max() <= max_seqlen_q
     assert Q.dtype == KV.dtype and (in_fp8 or Q.dtype == torch.bfloat16)
     assert all(x.is_contiguous() for x in (Q, KV, splitData, splitLse, output))
     indices = qo_indptr, kv_indptr, kv_page_indices, kv_last_page_lens, num_kv_splits_indptr
     assert all(x.dtype == torch.int32 and x.is_contiguous() for x in indices)
-    assert KV.shape[1:] == (page_size, nhead_kv, 576) == (1, 1, 576) and max_seqlen_q == 1
-    assert qo_indptr.tolist() == list(range(rows + 1)) and kv_last_page_lens.tolist() == [1] * rows
-    assert torch.equal(num_kv_splits_indptr, qo_indptr * splits)
+    assert KV.shape[1:] == (page_size, nhead_kv, 576) == (1, 1, 576)
+    assert kv_last_page_lens.tolist() == [1] * (len(qo_indptr) - 1)
+    assert num_kv_splits_indptr.tolist() == list(range(0, len(qo_indptr) * splits, splits))
     assert splitData.shape == (rows, splits, heads, 512) and splitLse.dtype == torch.float32
-    is_final = splits == 1 and (in_fp8 or heads == 128)
+    is_final = splits == 1 and (in_fp8 or heads == 128 or max_seqlen_q > 1)
     assert splitData.dtype == (torch.bfloat16 if is_final else torch.float32)
     q_gain, kv_gain = (q_scale.item(), kv_scale.item()) if in_fp8 else (1, 1)
     width, memory = 576 * KV.element_size(), KV.view(torch.uint8).flatten()
-    for row, (start, end) in enumerate(itertools.pairwise(kv_indptr.tolist())):
+    spans = (itertools.pairwise(x.tolist()) for x in (qo_indptr, kv_indptr))
+    for (first_row, end_row), (start, end) in zip(*spans, strict=True):
         slots = F.pad(kv_page_indices[start:end].long(), (0, (start - end) % tile))
         keys = memory.unfold(0, width, 1)[slots * width % 2**32].view(KV.dtype).float() * kv_gain
-        scores = Q[row].float() * q_gain @ keys.T * softmax_scale
-        scores[:, end - start :] = -torch.inf
-        for split in range(min(splits, len(slots) // tile)):
-            own = torch.arange(len(slots)) // tile % splits == split
+        first_tokens_keys = end - start - (end_row - 1 - first_row)
+        used = min(splits, max(1, -(-first_tokens_keys // tile)))
+        for row, split in itertools.product(range(first_row, end_row), range(used)):
+            scores = Q[row].float() * q_gain @ keys.T * softmax_scale
+            scores[:, max(0, end - start - (end_row - 1 - row)) :] = -torch.inf
+            own = torch.arange(len(slots)) // tile % used == split
             weights = (scores[:, own] - scores[:, own].amax(1, keepdim=True)).exp()
             total = weights.to(Q.dtype).float() @ keys[own, :512]
             splitData[row, split] = total / weights.sum(1, keepdim=True)

@@ -16,6 +16,10 @@ from atom_plugin.kernels.gpu import Gpu, KernelNames
 from atom_plugin.kernels.triton.attention import CacheWriter, TritonAttention
 from atom_plugin.kernels.triton.plan import DevicePlan
 
+# The assembly's multi-token kernel, in every release. It is silently wrong for more tokens.
+_MOST_VERIFIED_TOKENS = 4
+_LARGEST_VERIFIED_GROUP = 8
+
 
 class AiterAttention:
     multiplies_in_fp8 = False
@@ -28,6 +32,8 @@ class AiterAttention:
         self._largest_span = layout.largest_span()
         # The assembly does not split the keys, so a smaller batch would leave the GPU idle.
         self._crowd = 2 * gpu.compute_units // spec.heads + 1
+        verifies = spec.heads <= _LARGEST_VERIFIED_GROUP * spec.kv_heads
+        self._most_tokens = _MOST_VERIFIED_TOKENS if verifies else 1
         self._refuses_dtype = spec.cache_dtype == torch.float32 and calls.is_at_least("0.1.16")
         self._unified = attention_calls.UNIFIED_ATTENTION.find()
         self._rotate = attention_calls.ROTATE_AND_CACHE.find()
@@ -111,7 +117,7 @@ class AiterAttention:
         if step.sequences == 0 or q.shape[0] == 0:
             return
         if self._assembly and (shuffled := self._shuffled(cache)):
-            if step.max_query_len == 1 and step.sequences >= self._crowd:
+            if step.max_query_len <= self._most_tokens and step.sequences >= self._crowd:
                 self._run_assembly(self._assembly, out, q, shuffled, step)
             else:
                 self._ours_shuffled.run(out, q, shuffled, plan)
@@ -131,8 +137,12 @@ class AiterAttention:
     def _run_assembly(
         self, decode: Callable[..., Any], out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan
     ) -> None:
-        # Row i is sequence i, as long as padding comes last. Both hosts put it there.
-        rows, lengths = min(step.sequences, q.shape[0]), step.seq_lens.new_empty(step.sequences)
+        sequences, rows, query_start = step.sequences, len(q), None
+        if step.max_query_len > 1:
+            query_start = step.query_start[: sequences + 1]
+        else:  # Row i is sequence i, as long as padding comes last. Both hosts put it there.
+            sequences = rows = min(sequences, rows)
+        lengths = step.seq_lens.new_empty(step.sequences)
         scrub_unused(cache, step, layout.PACK, lengths)
         keys, values = layout.shuffled_views(cache)
         dense = out[:rows].contiguous()  # it takes no row stride for the output
@@ -140,10 +150,12 @@ class AiterAttention:
             Q=self._heads(q[:rows].contiguous()),
             K=keys,
             V=values,
-            block_tables=step.block_table[:rows],
-            context_lens=lengths[:rows],
+            block_tables=step.block_table[:sequences],
+            context_lens=lengths[:sequences],
             block_tables_stride0=step.block_table.stride(0),
+            max_qlen=step.max_query_len,
             out_=self._heads(dense),
+            qo_indptr=query_start,
         )
         out[:rows].copy_(dense)
 

@@ -1,7 +1,8 @@
 """Absorbed latent attention on AITER's assembly.
 
 Each token is given to it as a sequence of its own, with a list of its keys' slots. So one kernel
-serves decoding, rows of several tokens and sparse attention.
+serves decoding, rows of several tokens and sparse attention. Where it has a multi-token kernel, a
+verify step is given by sequence instead, so that a token and its drafts read their keys once.
 
 We call the first stage alone, and merge its splits ourselves. `mla_decode_fwd` keeps its split
 offsets in a cache that frees them under a captured graph, and guesses which splits were written by
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from atom_plugin.contract import AttentionSpec, KVCache, Limits
+from atom_plugin.contract import LONGEST_DECODE, AttentionSpec, KVCache, Limits
 from atom_plugin.kernels.aiter import calls, staging_kernels
 from atom_plugin.kernels.aiter.calls import attention as attention_calls
 from atom_plugin.kernels.aiter.layout import HardwareFp8
@@ -41,6 +42,7 @@ class LatentAssembly:
         self._group_heads = 128 if spec.heads % 128 == 0 else 16
         self._groups = cdiv(spec.heads, self._group_heads)
         self._padded_heads = self._groups * self._group_heads
+        self._widths = _multi_token_widths(spec, gpu.arch)
         self._fp8 = HardwareFp8.of(gpu.arch)
         # Queries are rounded with a scale of 1, as the hosts round them.
         self._q_scale = self._fp8.scale(1.0, gpu.device) if spec.fp8 else None
@@ -53,8 +55,10 @@ class LatentAssembly:
     def workspace_bytes(self, limits: Limits) -> int:
         spec, longest = self._spec, min(limits.context, self._spec.index_topk or limits.context)
         rows = min(limits.tokens, self._wave(1)) * self._groups
+        longest += max(self._widths, default=0)
         slots = min(rows * longest, max(self._groups * longest, _MOST_SLOTS))
-        parts = max(rows, self._gpu.compute_units * _PROGRAMS_PER_UNIT)
+        programs = self._gpu.compute_units * _PROGRAMS_PER_UNIT
+        parts = max(rows, programs * max(self._widths, default=1))
         per_head = 2 * rows * (spec.head_dim + spec.value_dim) + 4 * parts * (spec.value_dim + 1)
         return 4 * (slots + 4 * (rows + 1)) + per_head * self._group_heads
 
@@ -62,11 +66,24 @@ class LatentAssembly:
         self, out: Tensor, q: Tensor, cache: KVCache, step: DevicePlan, selected: Tensor | None
     ) -> None:
         longest = min(step.longest, self._spec.index_topk or step.longest)
+        if width := self._verify_width(len(q), step):
+            # Drafts may pass the context's end, and a list cut short would shift the causal mask.
+            return self._run_wave(out, q, cache, step, None, longest + width - 1, width)
         wave = self._wave(longest)
         for first in range(0, len(q), wave):
             rows = slice(first, first + wave)
             chosen = None if selected is None else selected[rows]
             self._run_wave(out[rows], q[rows], cache, step.from_token(first), chosen, longest)
+
+    def _verify_width(self, tokens: int, step: DevicePlan) -> int | None:
+        """The `max_seqlen_q` at which the step is taken by sequence, in one wave, if it is."""
+        places = step.sequences * step.max_query_len
+        # Every sequence costs as much as the widest, so a short prompt among decodes would not pay.
+        if step.max_query_len == 1 or not tokens <= places < 2 * tokens:
+            return None
+        if step.sequences > self._wave(step.longest + LONGEST_DECODE) or tokens > self._wave(1):
+            return None
+        return next((width for width in self._widths if width >= step.max_query_len), None)
 
     def _wave(self, longest: int) -> int:
         return max(
@@ -81,13 +98,17 @@ class LatentAssembly:
         step: DevicePlan,
         selected: Tensor | None,
         longest: int,
+        width: int = 1,
     ) -> None:
         spec, heads, rows = self._spec, self._group_heads, len(q) * self._groups
-        splits = count_splits(self._gpu.compute_units * _PROGRAMS_PER_UNIT // rows, longest)
-        slots = q.new_empty(rows * longest, dtype=torch.int32)
-        slot_starts, row_starts, split_starts, last_page_lens = slots.new_empty((4, rows + 1))
-        log_masses = q.new_empty((rows, splits, heads, 1), dtype=torch.float32)
-        staging_kernels.list_slots[rows, splits](
+        lists, layout = (
+            (rows, step.layout) if width == 1 else (step.sequences, step.last_tokens_layout)
+        )
+        splits = count_splits(self._gpu.compute_units * _PROGRAMS_PER_UNIT // lists, longest)
+        slots = q.new_empty(lists * longest, dtype=torch.int32)
+        slot_starts, row_starts, split_starts, last_page_lens = slots.new_empty((4, lists + 1))
+        log_masses = q.new_empty((lists * width, splits, heads, 1), dtype=torch.float32)
+        staging_kernels.list_slots[lists, splits](
             slots,
             slot_starts,
             row_starts,
@@ -96,37 +117,39 @@ class LatentAssembly:
             log_masses,
             cache.keys,
             selected,
-            *step.layout,
+            *layout,
             0 if selected is None else selected.stride(0),
             longest,
             splits,
+            width * splits * heads,
             GROUPS=self._groups,
-            GROUP_HEADS=heads,
             HEAD_DIM=spec.head_dim,
             BLOCK_SIZE=cache.keys.shape[2],
             KEYS=_LISTED_KEYS,
         )
         in_place = self._padded_heads == spec.heads and out.is_contiguous()
+        # With one split the kernels write the result itself, except bf16's for 16 heads of a token.
+        is_final = splits == 1 and (spec.fp8 or heads == 128 or width > 1)
         padded = out if in_place else out.new_empty((len(q), self._padded_heads * spec.value_dim))
-        # With one split the kernels write the result itself, except that for 16 heads in bf16.
-        is_final = splits == 1 and (spec.fp8 or heads == 128)
+        if is_final and width > 1 and not in_place:
+            padded.zero_()  # it leaves out the tokens of no sequence
         shape = rows, splits, heads, spec.value_dim
         partials = padded.view(shape) if is_final else log_masses.new_empty(shape)
         keys = cache.keys.view(self._fp8.dtype) if spec.fp8 else cache.keys
         self._attend(
             Q=self._staged(q).view(rows, heads, spec.head_dim),
             KV=keys.view(-1, 1, 1, spec.head_dim),
-            qo_indptr=row_starts,
+            qo_indptr=row_starts if width == 1 else step.query_start[: lists + 1],
             kv_indptr=slot_starts,
             kv_page_indices=slots,
-            kv_last_page_lens=last_page_lens[:rows],
+            kv_last_page_lens=last_page_lens[:lists],
             num_kv_splits_indptr=split_starts,
             work_indptr=None,
             work_info_set=None,
-            max_seqlen_q=1,
+            max_seqlen_q=width,
             softmax_scale=float(spec.scale),
             splitData=partials,
-            splitLse=log_masses,
+            splitLse=log_masses[:rows],
             output=padded.view(rows, heads, spec.value_dim),
             q_scale=self._q_scale,
             kv_scale=self._kv_scale,
@@ -151,3 +174,15 @@ class LatentAssembly:
             COLUMNS=1024,
         )
         return staged.view(self._fp8.dtype) if spec.fp8 else staged
+
+
+def _multi_token_widths(spec: AttentionSpec, arch: str) -> range:
+    """The values of `max_seqlen_q` whose kernels are right with split keys: see docs/emulator.md.
+
+    They are for 16 heads. With 128, a token fills a workgroup, and so shares no keys.
+    """
+    if spec.heads > 16 or spec.index_topk:
+        return range(0)
+    if not spec.fp8:
+        return range(2, LONGEST_DECODE + 1)
+    return range(3, 5) if arch == "gfx942" else range(0)

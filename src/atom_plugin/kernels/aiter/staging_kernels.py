@@ -42,17 +42,19 @@ def scrub_unused(
 ):
     """Makes one head of what follows a sequence finite. One more program takes block 0.
 
-    The assembly gives NaN for a sequence of no keys, so in `safe_lens` padding has one, in block 0.
+    The assembly gives NaN for a token with no keys, so in `safe_lens` padding has some, in block 0.
     """
     sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     block, first = sequence * 0, sequence * 0
     if sequence < sequences:
         end = tl.load(query_start + sequence + 1)
-        slot = tl.load(slots + end - 1, end > tl.load(query_start + sequence), other=-1)
+        count = end - tl.load(query_start + sequence)
+        slot = tl.load(slots + end - 1, count > 0, other=-1)
         block = tl.maximum(slot, 0) // BLOCK_SIZE
         first = tl.where(slot < 0, BLOCK_SIZE, slot % BLOCK_SIZE + 1)
         if safe_lens is not None and head == 0:
-            tl.store(safe_lens + sequence, tl.where(slot < 0, 1, tl.load(seq_lens + sequence)))
+            length = tl.where(slot < 0, tl.maximum(count, 1), tl.load(seq_lens + sequence))
+            tl.store(safe_lens + sequence, length)
             tl.store(block_table + sequence * table_stride, 0, slot < 0)
     keys += block * key_strides[0] + head * key_strides[1]
     values += block * value_strides[0] + head * value_strides[1]
@@ -81,7 +83,7 @@ def stage_queries(
     write(staged + token * PADDED_WIDTH + at, query, 1.0, at < PADDED_WIDTH, FP8_NAN)
 
 
-@triton.jit(do_not_specialize=["sequences", "first_token", "longest", "splits"])
+@triton.jit(do_not_specialize=["sequences", "first_token", "longest", "splits", "parts"])
 def list_slots(
     slots,
     slot_starts,
@@ -97,15 +99,16 @@ def list_slots(
     selected_stride,
     longest,
     splits,
+    parts,
     GROUPS: tl.constexpr,
-    GROUP_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ):
     """Describes each of a token's GROUPS of heads as a sequence of one query, in pages of one key.
 
-    Padding gets one key, in slot 0. The grid's second axis shares out a row's keys.
+    Padding gets one key, in slot 0. The grid's second axis shares out a row's keys. Each row clears
+    `parts` of the log masses.
     """
     row, lane = tl.program_id(0), tl.arange(0, KEYS)
     token, key_counts = row // GROUPS, step[1] + first_token
@@ -133,7 +136,6 @@ def list_slots(
         tl.store(split_starts + row + edge, (row + edge) * splits, ours)
         tl.store(last_page_lens + row, 1)
         # The assembly writes nothing for a split that gets no keys.
-        parts = splits * GROUP_HEADS
         for start in range(0, parts, KEYS):
             tl.store(log_masses + row * parts + start + lane, -float("inf"), start + lane < parts)
         if row == 0:

@@ -1,13 +1,14 @@
 """Paged flash attention: which kernels a step launches, and on what grid."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from atom_plugin.contract import AttentionSpec, KVCache, Limits
+from atom_plugin.contract import LONGEST_DECODE, AttentionSpec, KVCache, Limits
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu, KernelNames
 from atom_plugin.kernels.triton import attention_kernels as kernels
@@ -113,9 +114,16 @@ class TritonAttention(CacheWriter):
         self._prefill, self._decode = tiles.prefill.narrowed(wider), tiles.decode.narrowed(wider)
         if spec.fp8:  # decoding it takes registers
             self._prefill = tiles.fp8_prefill.narrowed(wider)
+        self._decode = replace(self._decode, rows=max(self._decode.rows, dot_size(self._group)))
+        # One tile for any number of drafts, so that the self-check has run the binary that serves.
+        verify = tiles.verify.narrowed(wider)
+        self._verify = replace(
+            verify, rows=min(verify.rows, dot_size(LONGEST_DECODE * self._group))
+        )
 
     def workspace_bytes(self, limits: Limits) -> int:
-        parts = self._gpu.compute_units * PROGRAMS_PER_UNIT * self._group
+        rows = max(self._group, self._verify.rows)
+        parts = self._gpu.compute_units * PROGRAMS_PER_UNIT * rows
         return 4 * parts * (self._spec.head_dim + 1)
 
     def run(
@@ -138,6 +146,7 @@ class TritonAttention(CacheWriter):
             "query_start": step.query_start,
             "seq_lens": step.seq_lens,
             "block_table": step.block_table,
+            "decode_width": step.decode_width,
             "out_stride": out.stride(0),
             "q_stride": q.stride(0),
             "table_stride": step.block_table.stride(0),
@@ -153,7 +162,7 @@ class TritonAttention(CacheWriter):
             "SOFT_CAP": spec.soft_cap * math.log2(math.e) if spec.soft_cap else None,
             "COLUMNS": self._columns,
         }
-        if step.max_query_len > 1:
+        if step.max_query_len > step.decode_width:
             tile = self._prefill
             kernels.prefill[q.shape[0] * self._group // tile.rows + step.sequences, spec.kv_heads](
                 **shared,
@@ -166,13 +175,16 @@ class TritonAttention(CacheWriter):
         self._run_decode(out, step, shared)
 
     def _run_decode(self, out: Tensor, step: DevicePlan, shared: dict[str, Any]) -> None:
-        spec, tile = self._spec, self._decode
-        splits = self._splits(step, step.sequences * spec.kv_heads)
-        partials = self._partials(out, step.sequences, splits)
-        kernels.decode[step.sequences, spec.kv_heads, splits](
+        spec, width = self._spec, step.decode_width
+        tile = self._verify if width > 1 else self._decode
+        tiles = step.sequences * cdiv(width * self._group, tile.rows)
+        splits = self._splits(step, tiles * spec.kv_heads)
+        partials = self._partials(out, step.sequences * width, splits)
+        kernels.decode[tiles, spec.kv_heads, splits](
             **shared,
             **partials,
-            ROWS=max(tile.rows, next_power_of_2(self._group)),
+            DRAFTS=width > 1,
+            ROWS=tile.rows,
             KEYS=tile.columns,
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -188,13 +200,14 @@ class TritonAttention(CacheWriter):
         return {"partials": partials, "log_masses": partials.new_empty(parts)}
 
     def _merge(self, out: Tensor, partials: dict, step: DevicePlan, splits: int) -> None:
-        """For the sequences that have one query token."""
         if splits > 1:
             columns = min(_MERGED_COLUMNS, dot_size(self._spec.value_dim))
-            kernels.merge[step.sequences, self._spec.heads, cdiv(self._spec.value_dim, columns)](
+            tokens = step.sequences * step.decode_width
+            kernels.merge[tokens, self._spec.heads, cdiv(self._spec.value_dim, columns)](
                 out,
                 *partials.values(),
                 step.query_start,
+                step.decode_width,
                 splits,
                 out.stride(0),
                 HEAD_DIM=self._spec.value_dim,

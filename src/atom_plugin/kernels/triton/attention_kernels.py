@@ -261,7 +261,7 @@ def _attend(
     return total, mass, peak
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["sequences", "decode_width"])
 def prefill(
     out,
     q,
@@ -272,6 +272,7 @@ def prefill(
     seq_lens,
     block_table,
     sequences,
+    decode_width,
     out_stride,
     q_stride,
     table_stride,
@@ -289,7 +290,7 @@ def prefill(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Sequences with several query tokens. A row is one token under one head of a KV group.
+    """Sequences of more than `decode_width` tokens. A row is a token under a head of a KV group.
 
     Sequence s owns the tiles from `query_start[s] * GROUP // ROWS + s` on. That is always enough,
     and lets the grid be sized without reading the batch.
@@ -304,7 +305,7 @@ def prefill(
     start = tl.load(query_start + sequence)
     count = tl.load(query_start + sequence + 1) - start
     first_row = (tile - start * GROUP // ROWS - sequence) * ROWS
-    if (count > 1) & (first_row < count * GROUP):
+    if (count > decode_width) & (first_row < count * GROUP):
         cached = tl.load(seq_lens + sequence) - count
         row, feature = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
         inside = (row < count * GROUP)[:, None] & (feature < HEAD_DIM)
@@ -341,7 +342,7 @@ def prefill(
         tl.store(out + token * out_stride + column, total * (value_scale / mass)[:, None], inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["decode_width"])
 def decode(
     out,
     q,
@@ -353,6 +354,7 @@ def decode(
     block_table,
     partials,
     log_masses,
+    decode_width,
     out_stride,
     q_stride,
     table_stride,
@@ -366,40 +368,45 @@ def decode(
     PACK: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    DRAFTS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Sequences with one query token. A row is one head of a KV group.
+    """Sequences of one token, or with DRAFTS of up to `decode_width`. Rows are as in `prefill`.
 
     Given `partials`, the grid's last axis splits the keys, and `merge` has to follow.
     """
-    sequence, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    width = decode_width if DRAFTS else 1
+    tiles = (width * GROUP + ROWS - 1) // ROWS
+    sequence, kv_head = tl.program_id(0) // tiles, tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
-    token = tl.load(query_start + sequence).to(tl.int64)
-    if tl.load(query_start + sequence + 1) - token == 1:
+    start = tl.load(query_start + sequence)
+    count, first_row = tl.load(query_start + sequence + 1) - start, tl.program_id(0) % tiles * ROWS
+    if (count <= width) & (first_row < count * GROUP):
         length = tl.load(seq_lens + sequence)
         first = length * 0
         if WINDOW is not None:
-            first = tl.maximum(0, length - WINDOW)
+            first = tl.maximum(0, length - count + 1 - WINDOW)
         share = (length - first + splits * KEYS - 1) // (splits * KEYS) * KEYS
         first += split * share
-        row, feature = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-        inside = (row < GROUP)[:, None] & (feature < HEAD_DIM)
-        column = (kv_head * GROUP + row)[:, None] * HEAD_DIM + feature
+        row, feature = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+        live, head = row < count * GROUP, kv_head * GROUP + row % GROUP
+        inside = live[:, None] & (feature < HEAD_DIM)
+        token = (start + row // GROUP).to(tl.int64)[:, None]
+        column = head[:, None] * HEAD_DIM + feature
         sink = None
         if sinks is not None:
-            counted = (row < GROUP) & (split == 0)
-            sink = tl.load(sinks + kv_head * GROUP + row, counted, other=-float("inf"))
+            sink = tl.load(sinks + head, live & (split == 0), other=-float("inf"))
         total, mass, peak = _attend(
             tl.load(q + token * q_stride + column, inside, other=0.0),
             sink,
-            None,
+            length - count + row // GROUP,
             first,
             tl.minimum(length, first + share),
-            block_table + sequence * table_stride,
-            keys + kv_head * key_strides[1],
-            values + kv_head * value_strides[1],
+            block_table + sequence.to(tl.int64) * table_stride,
+            keys + kv_head.to(tl.int64) * key_strides[1],
+            values + kv_head.to(tl.int64) * value_strides[1],
             key_strides,
             value_strides,
             scale,
@@ -408,7 +415,7 @@ def decode(
             PACK,
             WINDOW,
             SOFT_CAP,
-            False,
+            DRAFTS,
             ROWS,
             KEYS,
             COLUMNS,
@@ -418,31 +425,34 @@ def decode(
         if partials is None:
             tl.store(out + token * out_stride + column, total / mass[:, None], inside)
         else:
-            part = ((sequence * tl.num_programs(1) + kv_head) * GROUP + row) * splits + split
+            place = sequence * width + row // GROUP
+            part = (place * tl.num_programs(1) * GROUP + head) * splits + split
             tl.store(partials + part[:, None] * HEAD_DIM + feature, total / mass[:, None], inside)
-            tl.store(log_masses + part, peak + tl.log2(mass), row < GROUP)
+            tl.store(log_masses + part, peak + tl.log2(mass), live)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["decode_width", "splits"])
 def merge(
     out,
     partials,
     log_masses,
     query_start,
+    decode_width,
     splits,
     out_stride,
     HEAD_DIM: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Join the splits that `decode` left for one head of one sequence."""
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    token = tl.load(query_start + sequence).to(tl.int64)
-    if tl.load(query_start + sequence + 1) - token == 1:
-        split, feature = tl.arange(0, MOST_SPLITS), tl.program_id(2) * COLUMNS + tl.arange(
-            0, COLUMNS
-        )
-        part = (sequence * tl.num_programs(1) + head) * splits + split
+    """Join the splits that `decode` left for one head of one token."""
+    place, head = tl.program_id(0), tl.program_id(1)
+    sequence, offset = place // decode_width, place % decode_width
+    start = tl.load(query_start + sequence).to(tl.int64)
+    token, count = start + offset, tl.load(query_start + sequence + 1) - start
+    if (count <= decode_width) & (offset < count):
+        split = tl.arange(0, MOST_SPLITS)
+        feature = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+        part = (place * tl.num_programs(1) + head) * splits + split
         log_mass = tl.load(log_masses + part, split < splits, other=_LOWEST)
         weight = tl.exp2(log_mass - tl.max(log_mass, 0))
         partial = tl.load(

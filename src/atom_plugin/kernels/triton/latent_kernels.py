@@ -119,8 +119,9 @@ def merge_latent(
     row = token * GROUPS + head // GROUP_HEADS
     part = (row * splits + split) * GROUP_HEADS + head % GROUP_HEADS
     log_mass = tl.load(log_masses + part, split < splits, other=-float("inf"))
-    weight = tl.exp(log_mass - tl.max(log_mass, 0))
+    weight = tl.exp(log_mass - tl.maximum(tl.max(log_mass, 0), _LOWEST))
     inside = (log_mass != -float("inf"))[:, None] & (feature < LATENT)[None, :]
     partial = tl.load(partials + part[:, None] * LATENT + feature[None, :], inside, other=0.0)
-    merged = tl.sum(partial * weight[:, None], 0) / tl.sum(weight, 0)
+    mass = tl.sum(weight, 0)  # 0 for padding that belongs to no sequence
+    merged = tl.sum(partial * weight[:, None], 0) / tl.where(mass == 0, 1.0, mass)
     tl.store(out + token * out_stride + head * LATENT + feature, merged, feature < LATENT)

@@ -31,6 +31,7 @@ class DevicePlan:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self.limits = limits
         self.sequences = self.max_query_len = 0
+        self.decode_width = 1  # a sequence of up to this many tokens is a decode, with its drafts
         self.first_token = 0  # the step's index of the first row that an op is given
         # A step that a graph may replay has no prefills, and the longest context that there can be.
         self.prefills: list[Prefill] = []
@@ -39,6 +40,7 @@ class DevicePlan:
         self._memos: dict[Hashable, Any] = {}
         self.query_start = torch.zeros(limits.sequences + 1, dtype=torch.int32, device=device)
         self.seq_lens = self.query_start.new_zeros(limits.sequences)
+        self._counting = torch.arange(limits.sequences + 1, dtype=torch.int32, device=device)
         self.positions = torch.zeros(limits.tokens, dtype=torch.int64, device=device)
         self.slots = torch.full_like(self.positions, -1)
         self.key_counts = self.query_start.new_zeros(limits.tokens)  # of each token; padding has 0
@@ -73,6 +75,8 @@ class DevicePlan:
         self.sequences, self.max_query_len = sequences, batch.max_query_len
         self._spans = _spans(batch)
         self.prefills = [span for span in self._spans if span.tokens > LONGEST_DECODE]
+        counts = [span.tokens for span in self._spans] or [batch.max_query_len]
+        self.decode_width = max((n for n in counts if 0 < n <= LONGEST_DECODE), default=1)
         self.longest = self.longest_among(slice(0, tokens))
         self._memos = {}
 
@@ -109,6 +113,12 @@ class DevicePlan:
         """What a kernel needs to find a token's keys."""
         tables = self.query_start, self.key_counts, self.block_table, self.block_table.stride(0)
         return tables, self.sequences, self.first_token
+
+    @property
+    def last_tokens_layout(self) -> tuple[tuple, int, int]:
+        """The `layout` of a step that has only each sequence's last token."""
+        tables = self._counting, self.seq_lens, self.block_table, self.block_table.stride(0)
+        return tables, self.sequences, 0
 
     @staticmethod
     def of(plan: interface.Plan) -> "DevicePlan":

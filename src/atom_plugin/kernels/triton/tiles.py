@@ -32,6 +32,7 @@ class Tiles:
     experts: Tile
     quantised: Tile = Tile(32, 64, 4)  # it holds a second set of sums, and the decoded weights
     fp8_prefill: Tile = Tile(32, 32, 4)
+    verify: Tile = Tile(32, 32, 4)  # a token and its drafts, under each head of a KV group
     latent: Tile = Tile(16, 16, 4)  # rows are heads, each with 512 sums
     expanded: Tile = Tile(64, 32, 4)  # latent prefill, whose keys have 192 features
 

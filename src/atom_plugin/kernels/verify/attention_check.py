@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
+from atom_plugin.contract import LONGEST_DECODE, AttentionSpec, Batch, KVCache, Limits
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.verify import cases, paged_cases
@@ -34,12 +34,18 @@ def attention(
     # Kernels are chosen by the batch. Small steps have their keys split, and large ones do not.
     crowd = 2 * gpu.compute_units // spec.kv_heads + 1
     steps = [
-        ([(0, 5), (70, 1), (30, 3)], _SERVED_CONTEXT),
+        ([(0, LONGEST_DECODE + 1), (70, 1), (30, 3)], _SERVED_CONTEXT),
         ([(300 + (spec.index_topk or 0), 1)], _SERVED_CONTEXT),
         ([(i % 20, 1) for i in range(crowd)], 0),
     ]
     if cache is not None:  # a prompt, which on an Instinct is long enough for the largest tiles
         steps.append(([(0, gpu.compute_units + 1)], 0))
+        # Verify steps. Without speculation, a short prompt gets the same kernels.
+        steps += [
+            ([(33, 4), (0, 3)], _SERVED_CONTEXT),
+            ([(30, LONGEST_DECODE)], _SERVED_CONTEXT),
+            ([(i % 20, 2) for i in range(crowd)], 0),
+        ]
     reference, in_fp8 = REFERENCE.attention(spec, moved(sinks, CPU)), op.multiplies_in_fp8
     excesses = [0.0]
     for paging in _pagings(cache, paged_cases.VLLM_PAGING, Paging(16, False, torch.int64)):

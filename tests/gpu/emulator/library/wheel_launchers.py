@@ -35,10 +35,12 @@ def _stride(tensor, axis):
 
 
 def _paged(gpu, Q, K, V, block_tables, context_lens, block_tables_stride0, out_, **rest):
-    assert K.size(3) == 16 and rest["max_qlen"] == 1 and rest["high_precision"] == 1
+    assert K.size(3) == 16 and rest["high_precision"] == 1
     kv_heads, group = K.size(1), Q.size(1) // K.size(1)
     kind = "noquant_gqa{}_1tg" if K.dtype == Q.dtype else "pertokenFp8_gqa{}_2tg"
     name = f"pa_{_NAMES[Q.dtype]}_{kind.format(-(-group // 8) * 8)}_4w"
+    if rest["qo_indptr"] is not None and rest["max_qlen"] > 1:
+        name += "_mtp_msk1"
     _launch(
         _kernel(gpu.arch, "pa", name),
         [kv_heads, len(context_lens), 1],
@@ -50,18 +52,26 @@ def _paged(gpu, Q, K, V, block_tables, context_lens, block_tables_stride0, out_,
     return out_
 
 
+def _latent_kernel(dtype, heads, width):
+    if dtype != torch.bfloat16:
+        assert heads == 128 or width <= 4
+        for_16 = f"mla_a8w8_qh16_qseqlen{width if width <= 2 else 4}_gqaratio16"
+        return {16: for_16, 128: "mla_a8w8_qh128_m32x4_n16x2_msk1"}[heads]
+    if heads == 16 and width > 1:
+        return f"mla_a16w16_qh16_m{16 if width <= 4 else 32}x4_n16x1_coex0_mask1"
+    return f"mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}"
+
+
 def _latent(gpu, Q, KV, qo_indptr, splitData, splitLse, output, q_scale, kv_scale, **rest):
     assert Q.is_contiguous() and KV.shape[2:] == (1, Q.size(2)) and Q.dtype == KV.dtype
-    assert rest["max_seqlen_q"] == 1 and rest["num_kv_splits_indptr"] is not None
-    heads, splits = Q.size(1), splitData.size(1)
-    in_fp8 = {16: "mla_a8w8_qh16_qseqlen1_gqaratio16", 128: "mla_a8w8_qh128_m32x4_n16x2_msk1"}
-    in_bf16 = f"mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}"
+    assert rest["num_kv_splits_indptr"] is not None
+    heads, splits, width = Q.size(1), splitData.size(1), rest["max_seqlen_q"]
     _launch(
-        _kernel(gpu.arch, "mla", in_bf16 if Q.dtype == torch.bfloat16 else in_fp8[heads]),
-        [1, len(qo_indptr) - 1, splits],
+        _kernel(gpu.arch, "mla", _latent_kernel(Q.dtype, heads, width)),
+        [-(-heads * width // 128), len(qo_indptr) - 1, splits],
         *(splitData, splitLse, Q, KV),
         *(rest[name] for name in ("kv_indptr", "kv_page_indices", "kv_last_page_lens")),
-        *(rest["softmax_scale"], heads, splits, _stride(Q, 0), _stride(KV, 0)),
+        *(rest["softmax_scale"], heads * width, splits, _stride(Q, 0) * width, _stride(KV, 0)),
         int(math.log2(KV.size(1))),
         *(qo_indptr, rest["num_kv_splits_indptr"], output, q_scale, kv_scale, splits),
     )

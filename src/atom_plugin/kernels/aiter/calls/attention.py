@@ -32,7 +32,7 @@ INDEX_SCORES = Call(
 ASSEMBLY_DECODE = Call(
     "aiter.ops.attention",
     "pa_fwd_asm",
-    "Q K V block_tables context_lens block_tables_stride0 out_",
+    "Q K V block_tables context_lens block_tables_stride0 max_qlen out_ qo_indptr",
 )
 _LATENT_KEYWORDS = (
     "Q KV qo_indptr kv_indptr kv_page_indices kv_last_page_lens num_kv_splits_indptr work_indptr"
