@@ -86,14 +86,17 @@ def check_same_replies(server, requests, expected):
             assert own == plain, {**request, "prompt": ...}
 
 
-def acceptance(server, prompt, max_tokens):
-    """Of one request, by the host's own metrics: its drafts that were verified, and accepted."""
+def acceptance(server, prompt, max_tokens, past_the_end=0):
+    """Of one request, by the host's own metrics: its drafts that were verified, and accepted.
+
+    A step of fixed width may accept up to `past_the_end` drafts that the reply has no room for.
+    """
     if HOST == "sglang":
         body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": max_tokens}}
         body["sampling_params"] |= {"temperature": 0, "ignore_eos": True}
         details = server.http.post("/generate", json=body).raise_for_status().json()["meta_info"]
         accepted = details["spec_num_correct_drafts"]
-        assert accepted + details["spec_verify_ct"] == max_tokens - 1
+        assert 0 <= 1 + accepted + details["spec_verify_ct"] - max_tokens <= past_the_end
         return details["spec_num_proposed_drafts"], accepted
     names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
     before = server.metrics()

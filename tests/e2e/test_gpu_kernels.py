@@ -29,20 +29,25 @@ SIZES = {
 }
 
 
-@pytest.mark.parametrize("backend, runner, family", SETUPS)
-def test_it_matches_transformers(tmp_path, backend, runner, family):
-    checkpoint = str(save(tmp_path, family, **SIZES[family]))
+def interpreted(checkpoint, backend, on_gpu_runner, *args):
     env = {
         "ATOM_BACKEND": backend,
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": f"{ROOT}/tests/gpu/site:{ROOT}:{os.environ.get('PYTHONPATH', ROOT)}",
-        "TEST_GPU_RUNNER": HOST if runner else "",
+        "TEST_GPU_RUNNER": HOST if on_gpu_runner else "",
     }
+    options = {"dtype": "float32", "context": 128, "chunk": 16, "kv_tokens": 512, "compiler": True}
+    args += GRAPH_SIZES if on_gpu_runner else ()
+    return Server(model=str(checkpoint), env=env, args=args, **options)
+
+
+@pytest.mark.parametrize("backend, runner, family", SETUPS)
+def test_it_matches_transformers(tmp_path, backend, runner, family):
+    checkpoint = str(save(tmp_path, family, **SIZES[family]))
     # The second is prefilled in chunks beside the others' decoding, and later hits the cache.
     prompts = [[5, 6, 7], list(range(10, 50)), [99]]
-    options = {"dtype": "float32", "context": 128, "chunk": 16, "kv_tokens": 512, "compiler": True}
-    with Server(model=checkpoint, env=env, args=GRAPH_SIZES if runner else (), **options) as server:
+    with interpreted(checkpoint, backend, runner) as server:
         requests = [{"prompt": p, "max_tokens": 5 + i} for i, p in enumerate(prompts)]
         outputs = server.generate_together(requests)
         outputs.append(server.generate(prompts[1], 6))

@@ -16,7 +16,7 @@ _BLOCK = SMALL | {"num_hidden_layers": 1, "rms_norm_eps": 1e-5}
 
 
 def save_target(folder, family, **fields):
-    save(folder, family, num_hidden_layers=LAYERS, **fields)
+    save(folder, family, **{"num_hidden_layers": LAYERS, **fields})
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **_PLAIN).requires_grad_(False)
 
 
@@ -95,7 +95,8 @@ class Mtp(Head):
     def save(self, folder):
         """Into the target's own checkpoint, as DeepSeek and GLM publish it."""
         self.block.save_pretrained(folder / "block", save_original_format=True)
-        block, name = load_file(folder / "block/model.safetensors"), f"model.layers.{LAYERS}"
+        block = load_file(folder / "block/model.safetensors")
+        name = f"model.layers.{self.target.config.num_hidden_layers}"
         tensors = load_file(folder / "model.safetensors")
         own = {
             **{k.removeprefix("model.layers.0."): v for k, v in block.items() if "layers.0" in k},

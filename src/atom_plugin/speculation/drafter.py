@@ -22,7 +22,7 @@ PREFIX = "draft."  # of the names of a drafter's state
 class Step:
     """A step that the target has run and sampled. The plans still describe it."""
 
-    token_ids: Tensor  # [tokens]
+    token_ids: Tensor  # [tokens], with the padding of a graph that replayed it
     requests: Tensor  # [rows], their numbers
     last_kept: Tensor  # [rows], the index of each row's last token that was not a rejected draft
     next_tokens: Tensor  # [rows], what follows it: a sample, or more of the prompt

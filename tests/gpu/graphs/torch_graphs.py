@@ -9,7 +9,9 @@ class _LoggedGraph(Graph):
     def replay(self):
         super().replay()
         kernels = {each.name for each in self.launches if not each.name.startswith("aten.")}
-        print("replayed a graph of", *sorted(kernels), flush=True)
+        embedding = next(each for each in self.launches if "index_select" in each.name)
+        (_, _, token_ids), _ = embedding.arguments
+        print(f"replayed a graph of {token_ids.shape[0]} tokens:", *sorted(kernels), flush=True)
 
     def reset(self):
         self.launches.clear()

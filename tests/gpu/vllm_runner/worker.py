@@ -1,15 +1,16 @@
+import torch
 from vllm import ModelRegistry
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from atom_plugin.hosts.vllm.cpu import runner_ops
+from atom_plugin.hosts.vllm.gpu.worker import AtomGpuWorker
 from atom_plugin.hosts.vllm.gpu.wrapper import AtomGpuModel
-from atom_plugin.hosts.vllm.model.verification import check_caches, verify_and_announce
 from atom_plugin.models.registry import ARCHITECTURES
 from tests.gpu.graphs import torch_graphs
 
 
-class InterpretedWorker(CPUWorker):
+class _CapturingCpuWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         runner_ops.install()  # for the one op that the CPU worker itself calls
         torch_graphs.install()
@@ -26,11 +27,21 @@ class InterpretedWorker(CPUWorker):
 
     def compile_or_warm_up_model(self):
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+        from vllm.v1.worker.gpu.warmup import _warmup_kernels
 
-        check_caches(self.get_model())
+        # A draft model keeps these made-up requests' tokens. vLLM's top-k cannot be interpreted.
+        if self.speculative_config and self.speculative_config.method == "draft_model":
+            with torch.inference_mode():
+                _warmup_kernels(
+                    self.model_runner, self.execute_model, self.sample_tokens, greedy=True
+                )
         self.model_runner.capture_model()
         times = super().compile_or_warm_up_model()
         assert isinstance(self.model_runner, GPUModelRunner)
         assert isinstance(self.get_model(), AtomGpuModel)
-        verify_and_announce(self.vllm_config, self.get_model())
+        print("the speculator is", type(self.model_runner.speculator).__name__, flush=True)
         return times
+
+
+class InterpretedWorker(AtomGpuWorker, _CapturingCpuWorker):
+    """Our GPU worker, over a parent that needs no card."""

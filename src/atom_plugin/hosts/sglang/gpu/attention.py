@@ -7,6 +7,9 @@ from atom_plugin.hosts.sglang.model.attention import AtomAttentionBackend
 
 
 class AtomGpuAttentionBackend(AtomAttentionBackend):
+    # With drafts, SGLang would wait for each step's lengths, and the GPU then for our launches.
+    needs_cpu_seq_lens = False
+
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Show the plan the widest block table now, since a captured graph cannot follow it."""
         widest, nothing = self._slots_by_request[:0, :: self._page_size], self._counting[:0]

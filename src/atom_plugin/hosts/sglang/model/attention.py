@@ -35,6 +35,7 @@ class AtomAttentionBackend(AttentionBackend):
         limits = step_limits(runner.model_config.context_len)
         self._counting = torch.arange(limits.sequences + 1, device=runner.device)
         self._limits = limits
+        self.planned_tokens = 0  # of the target's last step, with a graph's padding
         self._plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
         self._layers: dict[int, tuple[Any, KVCache, Plan]] = {}  # of a model of SGLang's own
         if isinstance(runner.model, AtomModel):
@@ -68,17 +69,21 @@ class AtomAttentionBackend(AttentionBackend):
         elif step.forward_mode.is_target_verify():  # whose lengths leave its own tokens out
             max_query_len = step.spec_info.draft_token_num
             query_start = self._counting[: step.batch_size + 1] * max_query_len
-            lengths, lengths_cpu = lengths + max_query_len, lengths_cpu + max_query_len
+            lengths = lengths + max_query_len
+            if lengths_cpu is not None:
+                lengths_cpu = lengths_cpu + max_query_len
         else:
             query_start = torch.cat([self._counting[:1], step.extend_seq_lens.cumsum(0)])
             max_query_len = max(step.extend_seq_lens_cpu)
             query_start_cpu = torch.tensor([0, *step.extend_seq_lens_cpu], device="cpu").cumsum(0)
+        longest = step.spec_info.longest if lengths_cpu is None else int(lengths_cpu.max())
+        self.planned_tokens = len(step.positions)
         self._update_plans(
             Batch(
                 query_start,
                 lengths,
                 step.positions,
-                self._table(step.req_pool_indices, int(lengths_cpu.max())),
+                self._table(step.req_pool_indices, longest),
                 step.out_cache_loc,
                 max_query_len,
                 query_start_cpu,

@@ -85,7 +85,7 @@ class _Worker(BaseSpecWorker):
             known, request = req.origin_input_ids + req.output_ids, req.kv.req_pool_idx
             self._speculator.begin(request)
             if length < len(known):  # a middle chunk
-                following[row] = known[length]
+                following[row].fill_(known[length])  # An assignment would wait for a GPU.
             elif self._drafter.reads_histories:
                 self._histories.clear(request)
                 self._histories.extend(request, [*known, int(sampled[row])])
@@ -96,9 +96,8 @@ class _Worker(BaseSpecWorker):
 
     def _decode(self, batch: Any) -> Any:
         requests, numbers = batch.req_pool_indices, [req.kv.req_pool_idx for req in batch.reqs]
-        longest = int(batch.seq_lens_cpu.max()) + self._width
         if self._drafter.state:
-            self.model_runner.attn_backend.show_tables(requests, longest)
+            self.model_runner.attn_backend.show_tables(requests, self._longest(batch))
         histories = [self._histories[n] for n in numbers] if self._drafter.reads_histories else ()
         rows = torch.arange(len(numbers), device=requests.device)
         step = self._run(
@@ -123,6 +122,11 @@ class _Worker(BaseSpecWorker):
             new_seq_lens=batch.seq_lens + kept,
             speculative_num_draft_tokens=self._width,
         )
+
+    def _longest(self, batch: Any) -> int:
+        """No request is longer, with this step's drafts and those of a step in flight."""
+        landed = max(len(req.origin_input_ids) + len(req.output_ids) for req in batch.reqs)
+        return landed + 2 * self._width
 
     @abstractmethod
     def _run(self, batch: Any, chains: Chains) -> _Verified:
@@ -197,19 +201,19 @@ class GraphWorker(_Worker):
         verifying.forward_mode, verifying.input_ids = ForwardMode.TARGET_VERIFY, inputs.flatten()
         slots = batch.req_to_token_pool.req_to_token[requests[:, None], places]
         verifying.out_cache_loc = slots.flatten().long()
-        verifying.spec_info = _Drafts(positions, self._width)
+        verifying.spec_info = _Drafts(positions, self._width, self._longest(batch))
         result = self.target_worker.forward_batch_generation(verifying, is_verify=True)
         starts = torch.arange(len(requests) + 1, device=device) * self._width
         logits = result.logits_output.next_token_logits
-        return _Verified(
-            drafts, starts, verifying.input_ids, positions, logits, result.can_run_cuda_graph
-        )
+        padding = self.model_runner.attn_backend.planned_tokens - len(positions)
+        token_ids = torch.nn.functional.pad(verifying.input_ids, (0, padding))
+        return _Verified(drafts, starts, token_ids, positions, logits, result.can_run_cuda_graph)
 
 
 class _Drafts(SpecInput):
-    def __init__(self, positions: Tensor, width: int) -> None:
+    def __init__(self, positions: Tensor, width: int, longest: int) -> None:
         super().__init__(SpecInputType.NGRAM_VERIFY)
-        self.positions, self.draft_token_num = positions, width
+        self.positions, self.draft_token_num, self.longest = positions, width, longest
         self.num_tokens_per_req = self.num_tokens_for_logprob_per_req = width
 
 

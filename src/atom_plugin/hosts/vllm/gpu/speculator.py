@@ -73,7 +73,7 @@ class AtomSpeculator(BaseSpeculator):
         batch, rows, drafter = input_batch, input_batch.num_reqs, self.ours.drafter
         requests = batch.idx_mapping[:rows].long()
         step = Step(
-            batch.input_ids[: batch.num_tokens],
+            batch.input_ids[: batch.num_tokens_after_padding],
             requests,
             last_kept=(batch.query_start_loc[1 : rows + 1] - 1 - num_rejected).long(),
             next_tokens=torch.where(

@@ -21,6 +21,8 @@ class AtomGpuModel(AtomModel):
         self._plan: object = None
 
     def forward(self, input_ids: Tensor, positions: Tensor, **kwargs: Any) -> Tensor:
+        if self.speculator:  # A missing draft is -1, which vLLM's sampler must still see.
+            input_ids = input_ids.clamp(min=0)
         plans = get_forward_context().attn_metadata
         if not plans:
             self._plan = None
