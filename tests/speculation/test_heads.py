@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from atom_plugin.errors import AtomError
+from atom_plugin.log import logger
 from atom_plugin.speculation.config import Method
 from tests.models.families import edit_config
 from tests.speculation import heads
@@ -113,3 +114,18 @@ def test_a_head_under_the_wrong_method_or_with_a_bad_vocabulary_is_refused(tmp_p
     save_file(tensors | {"d2t": tensors["d2t"] + 100}, head / "model.safetensors")
     with pytest.raises(AtomError, match="d2t points outside"):
         Engine(tmp_path, cpu, Method.EAGLE3, head)
+
+
+def test_patterns_for_quantising_at_load_reach_the_mtp_layer(tmp_path, cpu, caplog):
+    heads.Mtp(heads.save_target(tmp_path, "deepseek_v3", num_hidden_layers=2)).save(tmp_path)
+    layers = {"model.layers.2.self_attn.o_proj": "ptpc_fp8", "model.layers.3": "ptpc_fp8"}
+    edit_config(tmp_path, online_quant_config={"layer_quant_config": layers})
+    logger.addHandler(caplog.handler)
+    try:
+        engine = Engine(tmp_path, cpu, Method.MTP, tmp_path)
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert engine.model.build.matrices.weight_format == "float32"
+    assert engine.drafter._head.build.matrices.weight_format == "fp8"
+    (warning,) = {each.message for each in caplog.records if each.levelname == "WARNING"}
+    assert "'model.layers.3' in online_quant_config's layer_quant_config has no effect" in warning

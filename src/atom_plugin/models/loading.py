@@ -55,7 +55,8 @@ def load_model(
     build.checkpoint.finish()
     # A stage does not read the keys of the layers that it lacks.
     if tp_group.rank == 0 and part.layers is None:
-        build.matrices.online.report()
+        if not part.awaits_mtp:
+            build.matrices.online.report()
         if unread := config.unread():
             logger.info("atom: these keys of config.json have no effect: %s", ", ".join(unread))
     machine.release_freed_memory()

@@ -24,6 +24,7 @@ class Part:
     prefix: str = ""  # of its state's names, to tell two models of one process apart
     layers: range | None = None
     taps: tuple[int, ...] = ()  # the layers whose input is kept, as EAGLE-3 needs
+    awaits_mtp: bool = False  # The checkpoint's MTP layer is loaded next.
 
 
 WHOLE = Part()

@@ -26,7 +26,7 @@ from atom_plugin.weights.sharding import check_split
 def target_part(asked: Speculation | None, target: Mapping[str, Any]) -> Part:
     if asked and asked.method is Method.EAGLE3:
         return Part(taps=eagle_config.tapped_layers(asked.fields, target))
-    return Part()
+    return Part(awaits_mtp=asked is not None and asked.method is Method.MTP)
 
 
 def draft_source(asked: Speculation | None, cache_dir: str | None) -> Source | None:

@@ -52,6 +52,13 @@ class OnlineChoice:
         self._changed[target].add(module_of(name))
         return wanted
 
+    def include(self, head: "OnlineChoice") -> None:
+        """An MTP layer is loaded apart, but the same patterns speak of it."""
+        self._matching = head._matching | self._matching
+        self._obeyed |= head._obeyed
+        for target, modules in head._changed.items():
+            self._changed[target] |= modules
+
     def report(self) -> None:
         """Once the whole model is loaded."""
         counts = [f"{len(modules)} to {target}" for target, modules in self._changed.items()]

@@ -30,6 +30,8 @@ def mtp_part(source: Source) -> tuple[int, Source]:
     """The first MTP layer's index, and its tensors alone."""
     fields = {**source.fields, **mtp.LAYER_CONFIG}
     if source.index is None:
+        if not source.fields.get("num_nextn_predict_layers"):
+            raise CheckpointError("its config.json declares no MTP layer", _NO_MTP)
         return fields["num_hidden_layers"], Source(fields, None)
     layers = [int(found[1]) for found in map(_MTP_TENSOR.fullmatch, source.index) if found]
     if not layers:
@@ -46,6 +48,9 @@ def load_mtp(source: Source, target: Model) -> Head:
     with refusing_unsupported():
         head = mtp.MtpHead(family_of(config)(config, build), target, layer)
     build.checkpoint.finish()
+    target.build.matrices.online.include(build.matrices.online)
+    if build.tp_group.rank == 0:
+        target.build.matrices.online.report()
     return head
 
 
