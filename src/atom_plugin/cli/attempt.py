@@ -24,6 +24,7 @@ from atom_plugin.kernels.aiter import calls
 from atom_plugin.log import logger
 from atom_plugin.models.config_file import architecture_of, read_raw
 from atom_plugin.models.loading import Source
+from atom_plugin.speculation.config import Method
 from atom_plugin.weights.index import Stored, read_index
 
 _SEE_FEATURES = "nothing, if that is what you meant. docs/features.md lists what is ours"
@@ -110,13 +111,16 @@ class HostProcess:
             self._examine_hosts_own(report, served)
 
     def _examine_ours(self, report: Report, serving: dry_run.Serving) -> None:
-        source = Source(serving.fields, _index(report, serving))
+        source, asked = Source(serving.fields, _index(report, serving)), serving.speculation
+        draft = _draft_source(report, serving, source)
         fp8_cache = serving.kv_dtype in FP8_CACHES
         # Only the first has the biases of a sum, and the last has the widest of uneven shares.
         ends = (meta_model.Rank(i, serving.ranks) for i in sorted({0, serving.ranks - 1}))
         new_backend = meta_model.gpu_backend if selection.on_gpu() else meta_model.reference_backend
         ranks = [
-            meta_model.build(source, serving.dtype, new_backend(), serving.limits, end, fp8_cache)
+            meta_model.build(
+                source, serving.dtype, new_backend(), serving.limits, end, fp8_cache, asked, draft
+            )
             for end in ends
         ]
         fullest = max(ranks, key=lambda rank: rank.weight_bytes)
@@ -126,6 +130,7 @@ class HostProcess:
             "weights": fullest.weight_format,
             "kv_dtype": "fp8" if fp8_cache else dtype,
             "context": serving.limits.context,
+            "speculation": asked.method.value if asked else "none",
         }
         blocks = max(rank_memory.examine(report, serving, fullest) // serving.block_size, 1)
         if selection.on_gpu():
@@ -167,10 +172,22 @@ class _Listener(logging.Handler):
             self._attempt.report.warn(cause, _SEE_FEATURES)
 
 
-def _index(report: Report, served: dry_run.Resolved) -> dict[str, Stored] | None:
+def _draft_source(report: Report, serving: dry_run.Serving, target: Source) -> Source | None:
+    asked = serving.speculation
+    if not asked or asked.method is Method.NGRAM:
+        return None
+    if (asked.model, asked.revision) == (serving.path, serving.revision):
+        return Source(asked.fields, target.index)
+    draft = dry_run.Resolved(asked.model, asked.revision, serving.ranks)
+    return Source(asked.fields, _index(report, draft, "draft_tensors"))
+
+
+def _index(
+    report: Report, served: dry_run.Resolved, fact: str = "tensors"
+) -> dict[str, Stored] | None:
     """None where the config is all that there is."""
     facts = report.facts["model"]
-    facts["tensors"] = "implied by config.json"
+    facts[fact] = "implied by config.json"
     if dry_run.has_weights(served.path):
         index = read_index(served.path)
     elif Path(served.path).is_dir():
@@ -179,9 +196,10 @@ def _index(report: Report, served: dry_run.Resolved) -> dict[str, Stored] | None
         try:
             index = read_index(served.path, served.revision)
         except AtomError as error:
-            report.warn(f"the tensors were not checked: {error.cause}", error.fix or "try again")
+            cause = f"the tensors of {served.path} were not checked: {error.cause}"
+            report.warn(cause, error.fix or "try again")
             return None
-    facts["tensors"] = "read from the checkpoint's headers"
+    facts[fact] = "read from the checkpoint's headers"
     return index
 
 

@@ -14,9 +14,12 @@ from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import refusing_unsupported
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify.checked import CheckedBackend
+from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.state import State
 from atom_plugin.models.loading import Source, load_model
 from atom_plugin.settings import Settings
+from atom_plugin.speculation.config import Speculation
+from atom_plugin.speculation.loading import load_speculator, target_part
 
 _META = torch.device("meta")
 
@@ -56,23 +59,27 @@ def build(
     limits: Limits,
     rank: TensorParallelGroup,
     fp8_cache: bool = False,
+    speculation: Speculation | None = None,
+    draft: Source | None = None,
 ) -> MetaRank:
-    """Raises what start-up would, for every option, name and shape."""
+    """Raises what start-up would, for every option, name and shape. A drafter counts too."""
     gc.freeze()  # so that `get_objects` lists only what is made from here on
     try:
         with _META:
-            model = load_model(source, dtype, backend, limits, rank, fp8_cache)
+            part = target_part(speculation, source.fields)
+            model = load_model(source, dtype, backend, limits, rank, fp8_cache, part)
+            drafter = load_speculator(speculation, draft, model).drafter if speculation else None
         gc.collect()
-        held = _bytes(each for each in gc.get_objects() if type(each) is torch.Tensor)
+        made = gc.get_objects()
     finally:
         gc.unfreeze()
     if not selection.on_gpu() and selection.backend().name == "cpu":
         with refusing_unsupported():  # Its other ops read their weights, and refuse none.
             selection.backend().attention(next(iter(model.state.values())).spec)
-    buffers = _bytes(model.build.buffers)
-    return MetaRank(
-        model.state, backend, model.build.matrices.weight_format, held - buffers, buffers
-    )
+    held = _bytes(each for each in made if type(each) is torch.Tensor)
+    buffers = _bytes(buffer for each in made if type(each) is Builder for buffer in each.buffers)
+    state = {**model.state, **(drafter.state if drafter else {})}
+    return MetaRank(state, backend, model.build.matrices.weight_format, held - buffers, buffers)
 
 
 @dataclass(frozen=True)

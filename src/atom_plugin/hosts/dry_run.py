@@ -17,6 +17,7 @@ from atom_plugin import activation
 from atom_plugin.contract import Limits
 from atom_plugin.hosts import cards
 from atom_plugin.models.config_file import read_raw
+from atom_plugin.speculation.config import Speculation
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Serving(Resolved):
     block_size: int
     memory_fraction: float | None  # of the device, for weights and KV. None is our CPU default.
     lowers_context: bool  # to what the cache holds. Otherwise the host would stop.
+    speculation: Speculation | None
     # The operator may have set the cache's size, or only limited it.
     kv_bytes: int | None = None
     kv_tokens: int | None = None

@@ -35,7 +35,6 @@ vllm:
     draft: llama-3.1-8b-eagle3
     flags: >-
       --speculative-config '{"method": "eagle3", "model": "DRAFT", "num_speculative_tokens": 3}'
-    refused: [--speculative-config]
   - {model: llama-3.1-405b, ranks: [8], flags: --load-format safetensors}
   - model: llama-3.1-405b-fbgemm
     ranks: [8]
@@ -100,7 +99,6 @@ vllm:
     ranks: [4]
     flags: >-
       --max-model-len 16384 --speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'
-    refused: [--speculative-config]
   - {model: deepseek-v3.2-channel-fp8, ranks: [4], flags: *shared-indices}
   - model: deepseek-v4
     ranks: [8]
@@ -129,7 +127,6 @@ vllm:
     with: mtp
     ranks: [8]
     flags: --speculative-config.method mtp --speculative-config.num_speculative_tokens 1
-    refused: [--speculative-config]
   - model: glm-5.1-fp8
     ranks: [8]
     cards: *both
@@ -160,7 +157,6 @@ vllm:
       --additional-config '{"online_quant_config": {"global_quant_config": "ptpc_fp8",
       "exclude_layer": ["lm_head", "model.embed_tokens", "*.mlp.gate", "*expert*"]}}'
       --speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'
-    refused: [--speculative-config]
 
 sglang:
   - model: llama-3.1-8b
@@ -170,7 +166,6 @@ sglang:
     flags: >-
       --speculative-algorithm EAGLE3 --speculative-draft-model-path DRAFT --speculative-num-steps 3
       --speculative-eagle-topk 1 --speculative-num-draft-tokens 4
-    refused: [--speculative-algorithm, --speculative-draft-model-path]
   - model: qwen3-32b-fp8
     ranks: [1, 8]
     cards: *both
@@ -198,7 +193,6 @@ sglang:
       --kv-cache-dtype fp8_e4m3 --speculative-algorithm NEXTN --speculative-num-steps 3
       --speculative-eagle-topk 1 --speculative-num-draft-tokens 4 --max-running-requests 256
       --cuda-graph-bs-decode 1 2 4 8 16 32 64 128 256
-    refused: [--speculative-algorithm]
   - {model: deepseek-v3.2, ranks: [4, 8], flags: *latent}
   - model: deepseek-v3.2
     with: replicas

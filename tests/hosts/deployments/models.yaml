@@ -43,6 +43,7 @@ models:
       rope_theta: 500000.0
       rope_scaling: {rope_type: llama3, factor: 8.0, low_freq_factor: 1.0, high_freq_factor: 4.0, original_max_position_embeddings: 8192}
   llama-3.1-8b-eagle3:
+    billions: 0.425
     config:
       {<<: *llama, architectures: [LlamaForCausalLMEagle3], num_hidden_layers: 1, draft_vocab_size: 32000}
   llama-3.1-405b:

@@ -44,7 +44,8 @@ def check_ours(facts, entry, ranks):
     assert narrowest == entry.get("weights", model["weights"])
     least, most = LEAST_AND_MOST_BYTES[narrowest]
     held = facts["memory_per_rank"]["weights_gib"] * 2**30 * ranks
-    assert 0.98 * least <= held / (model["billions"] * 1e9 * entry.get("padding", 1)) <= most
+    billions = model["billions"] + (MODELS[entry["draft"]]["billions"] if "draft" in entry else 0)
+    assert 0.98 * least <= held / (billions * 1e9 * entry.get("padding", 1)) <= most
     kernels = facts["kernels"]
     ops = ["attention", "linear", *(["experts"] if "experts" in kernels else [])]
     off_aiter = [op for op in ops if "aiter" not in kernels[op]]

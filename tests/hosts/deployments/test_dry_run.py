@@ -1,6 +1,7 @@
 """What a dry run says of flags, memory and kernels, under the installed host."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import HOST
+from tests.e2e import speculation_checks
 from tests.hosts.deployments.conftest import RANKS, errors
 from tests.models.families import save
 from tests.models.test_checkpoint import UP, rewrite
+from tests.speculation import heads
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +58,46 @@ def test_memory_follows_the_flags(dry_run, folder_of):
         96, abs=0.02
     )
     assert memory["kv_tokens"] == pytest.approx(memory["kv_gib"] * 2**30 / 32768, rel=0.001)
+
+
+def drafting(method, model=None):
+    return shlex.join(speculation_checks.flags(method, model, overlap=HOST == "sglang"))
+
+
+def test_an_eagle3_head_counts_in_the_memory(dry_run, folder_of):
+    folder, head = folder_of(LLAMA), folder_of("llama-3.1-8b-eagle3")
+    plain = dry_run(folder, "mi300x").facts["memory_per_rank"]
+    report = dry_run(folder, "mi300x", drafting("eagle3", head))
+    assert report.findings == [] and report.facts["model"]["speculation"] == "eagle3"
+    memory = report.facts["memory_per_rank"]
+    # Its fc, attention over inputs twice as wide, an MLP, and a vocabulary of its own.
+    parameters = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 14336 + 32000)
+    angles = 131072 * 128 * 4
+    grown = memory["weights_gib"] - plain["weights_gib"]
+    assert grown == pytest.approx((2 * parameters + angles) / 2**30, abs=0.03)
+    assert memory["kv_bytes_per_token"] == plain["kv_bytes_per_token"] * 33 / 32
+
+
+def test_an_eagle3_head_for_another_model(dry_run, folder_of):
+    head = folder_of("llama-3.1-8b-eagle3", hidden_size=2048)
+    (cause,) = errors(dry_run(folder_of(LLAMA), "mi300x", drafting("eagle3", head)))
+    assert "hidden_size of 2048, and its target has 4096" in cause
+
+
+def test_a_config_that_declares_no_mtp_layer(dry_run, folder_of):
+    folder = folder_of("deepseek-r1", num_hidden_layers=4, num_nextn_predict_layers=0)
+    (cause,) = errors(dry_run(folder, "mi300x", drafting("mtp")))
+    assert "no MTP layer" in cause
+
+
+def test_the_mtp_layer_is_looked_for_among_the_real_tensors(dry_run, tmp_path):
+    head = heads.Mtp(heads.save_target(tmp_path, "deepseek_v3", num_nextn_predict_layers=1))
+    flags = f"--dtype bfloat16 {drafting('mtp')}"
+    (cause,) = errors(dry_run(tmp_path, "mi300x", flags))
+    assert "the checkpoint has no MTP layer" in cause
+    report = dry_run(head.save(tmp_path), "mi300x", flags)
+    assert report.ok, errors(report)
+    assert report.facts["memory_per_rank"]["kv_bytes_per_token"] == (heads.LAYERS + 1) * 52 * 2
 
 
 def test_every_flag_gets_its_outcome_past_the_first_refusal(dry_run, folder_of):

@@ -90,13 +90,15 @@ def _server_args(model: str, words: Sequence[str]) -> Any:
 def _serving(server_args: Any, served: Any) -> dry_run.Serving:
     from atom_plugin.hosts.sglang.model.wrapper import step_limits
     from atom_plugin.hosts.sglang.startup.model_config import fields_of
+    from atom_plugin.hosts.sglang.startup.speculation import asked_of
 
     resolved = seams.RESOLVED.resolve()(server_args)
     PUBLISH.resolve()(server_args, role="tokenizer")
+    fields = fields_of(served.hf_config)
     return dry_run.Serving(
         path=served.model_path,
         revision=served.revision,
-        fields=fields_of(served.hf_config),
+        fields=fields,
         dtype=served.dtype,
         kv_dtype=resolved.kv_cache_dtype,
         limits=step_limits(served.context_len),
@@ -105,4 +107,5 @@ def _serving(server_args: Any, served: Any) -> dry_run.Serving:
         memory_fraction=(resolved if on_gpu() else server_args).mem_fraction_static,
         most_kv_tokens=resolved.max_total_tokens,
         lowers_context=True,
+        speculation=asked_of(resolved, fields),
     )

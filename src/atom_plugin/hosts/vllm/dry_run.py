@@ -89,6 +89,7 @@ def _serving(config: Any) -> dry_run.Serving:
 
     from atom_plugin.hosts.vllm.model.attention import limits_of
     from atom_plugin.hosts.vllm.model.wrapper import served_fields
+    from atom_plugin.hosts.vllm.startup.speculation import asked_of
 
     model, cache = config.model_config, config.cache_config
     if on_gpu():
@@ -110,6 +111,7 @@ def _serving(config: Any) -> dry_run.Serving:
         kv_bytes=cache.kv_cache_memory_bytes,
         kv_tokens=blocks and blocks * cache.block_size,
         lowers_context=model.original_max_model_len == -1,
+        speculation=asked_of(config),
     )
 
 

@@ -37,6 +37,7 @@ ENGINE_CONFIG = Seam(
 SPECULATIVE_ARGUMENTS = Seam(
     "vllm.engine.arg_utils:EngineArgs.create_speculative_config",
     "we review its options there, before vLLM reads the draft",
+    ("target_model_config",),
 )
 
 DRAFT_VOCABULARY = Seam(

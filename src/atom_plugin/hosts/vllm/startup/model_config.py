@@ -132,10 +132,13 @@ def _refuse_first(stock_verify: Callable[[Any], None], config: Any) -> None:
     stock_verify(config)
 
 
-def _review_speculation(create: Callable[..., Any], args: Any, *more: Any, **named: Any) -> Any:
+def _review_speculation(
+    create: Callable[..., Any], args: Any, target_model_config: Any, *more: Any, **named: Any
+) -> Any:
     if activation.mode() == "full" and args.speculative_config:
         speculation.check_options(args.speculative_config)
-    return create(args, *more, **named)
+        speculation.check_mtp(args.speculative_config, target_model_config.hf_config)
+    return create(args, target_model_config, *more, **named)
 
 
 def _only_if_handed_over(check: Callable[[Any], None], config: Any) -> None:

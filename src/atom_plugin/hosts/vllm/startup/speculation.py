@@ -67,6 +67,13 @@ def check_options(given: dict[str, Any]) -> None:
         log_no_effect(f"{_FLAG}'s {name}", _NO_EFFECT[name])
 
 
+def check_mtp(given: dict[str, Any], target_config: Any) -> None:
+    """vLLM would divide by the number of MTP layers."""
+    is_own_layer = "mtp" in str(given.get("method")) and not given.get("model")
+    if is_own_layer and getattr(target_config, "num_nextn_predict_layers", None) == 0:
+        raise AtomError("config.json declares no MTP layer", f"choose another method in {_FLAG}")
+
+
 def check(config: Any) -> None:
     if (asked := asked_of(config)) is None:
         return
