@@ -11,7 +11,7 @@ import torch
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as scheduling
 from tests.e2e import speculation_checks as checks
-from tests.e2e.server import Server, launcher, refusal, wait_until
+from tests.e2e.server import Server, launcher, refusal
 from tests.models.families import SMALL
 from tests.speculation import heads
 
@@ -30,7 +30,7 @@ class Target:
     requests: list
     expected: list
     sequences: list  # each prompt with its greedy reply
-    kv_tokens: int = 448
+    kv_tokens: int = 352
 
     def server(self, *args, env=checks.ALWAYS_DRAFT, **options):
         options |= {"kv_tokens": self.kv_tokens, **SHORT_STEPS}
@@ -57,14 +57,18 @@ def gpt_oss(tmp_path_factory):
     """Half of its layers have a window, so the hosts keep two block tables."""
     target = served_plainly(tmp_path_factory.mktemp("gpt_oss"), "gpt_oss")
     if HOST == "vllm":  # Each group of layers takes blocks of its own, and a draft adds groups.
-        target.kv_tokens *= 2
+        target.kv_tokens = 896
     return target
 
 
 def check(target, server, method, least_accepted):
     assert server.active["speculation"] == method
-    checks.check_same_replies(server, target.requests, target.expected)
-    wait_until(lambda: server.metrics().get(launcher().PREEMPTIONS))
+    for _ in range(8):  # On a busy machine, a crowd may arrive too slowly to fill the cache.
+        checks.check_same_replies(server, target.requests, target.expected)
+        if server.metrics().get(launcher().PREEMPTIONS):
+            break
+    else:
+        pytest.fail("no request was preempted")
     drafted, accepted = checks.acceptance(server, PROMPTS[3], 40)
     assert least_accepted <= accepted <= drafted
 
