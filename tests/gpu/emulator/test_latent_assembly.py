@@ -132,5 +132,6 @@ def test_unguarded_the_assembly_is_wrong_past_4_gib(aiter, ran, monkeypatch):
 @each_cache
 def test_it_passes_the_self_check(aiter, gpu, ran, fp8):
     spec = latent(16, fp8)
-    assert attention_check.attention(aiter.attention(spec), gpu, spec, None) <= 1
+    assert attention_check.attention(aiter.attention(spec), gpu, spec, None, cache_of(spec, 0)) <= 1
+    assert ran("qh16_m32x4") != fp8 and ran("qseqlen4") == (fp8 and gpu.arch == "gfx942")
     assert ran(ASSEMBLY)

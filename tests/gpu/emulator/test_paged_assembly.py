@@ -71,6 +71,12 @@ def test_verifying_in_the_last_blocks_within_reach(aiter, gpu, ran):
     assert ran(MULTI_TOKEN)
 
 
+def test_it_passes_the_self_check(aiter, gpu, ran):
+    op = aiter.attention(GROUPS_OF_8)
+    assert attention_check.attention(op, gpu, GROUPS_OF_8, None, cache_of(1 << 25)) <= 1
+    assert ran(MULTI_TOKEN)
+
+
 def test_unguarded_the_assembly_is_wrong_for_five_tokens(aiter, gpu, ran, monkeypatch):
     monkeypatch.setattr(attention, "_MOST_VERIFIED_TOKENS", 5)
     assert error(aiter, gpu, GROUPS_OF_8, tokens=[5]) > 0.5
