@@ -53,6 +53,7 @@ def varied(prompts, plain_server, regex, length=40):
     """A request of every kind on these prompts, with stops taken from the plain replies."""
     greedy = [reply(plain_server, each, length) for each in prompts[:3]]
     text, tokens = greedy[0]["text"], greedy[1]["token_ids"]
+    words = text.split()
     favourite = max(greedy[2]["token_ids"], key=greedy[2]["token_ids"].count)
     kinds = [
         {"stop": [text[len(text) // 2 :][:9]]},
@@ -71,6 +72,9 @@ def varied(prompts, plain_server, regex, length=40):
         {"max_tokens": 1},
         {"max_tokens": 2},
         {"max_tokens": 7},
+        # Two reasons to stop in one step: the earlier wins.
+        {"prompt": prompts[0], "stop": [words[10], words[9]]},
+        {"prompt": prompts[0], "stop": [words[10]], "stop_token_ids": [greedy[0]["token_ids"][9]]},
     ]
     return [
         {"prompt": prompts[n % len(prompts)], "max_tokens": length, **kind}
@@ -83,7 +87,8 @@ def check_same_replies(server, requests, expected):
     for clients in (None, 2):
         found = replies(server, requests, clients)
         for request, own, plain in zip(requests, found, expected, strict=True):
-            assert own == plain, {**request, "prompt": ...}
+            wrong = {name: (own[name], plain[name]) for name in plain if own[name] != plain[name]}
+            assert not wrong, ({**request, "prompt": ...}, wrong)
 
 
 def acceptance(server, prompt, max_tokens, past_the_end=0):

@@ -36,7 +36,13 @@ LAST_SLOTS = Seam(
     "it needs Triton",
     ("req_to_token", "req_pool_indices_tensor", "prefix_lens_tensor"),
 )
+FINISH = Seam(
+    "sglang.srt.managers.schedule_batch:Req.update_finish_state",
+    "a request must stop where it would without drafts",
+    ("new_accepted_len",),
+)
 SEAMS = (
+    FINISH,
     LAST_SLOTS,
     WORKER,
     DRAFT_STATES,
@@ -55,6 +61,7 @@ def install() -> None:
     seams.wrap_unless_handed_over(DRAFT_STATES, lambda *_: False)
     seams.wrap_unless_handed_over(DRAFT_LAYERS, lambda *_, **__: None)
     seams.wrap_unless_handed_over(DRAFT_BYTES, _draft_bytes)
+    seams.wrap_unless_handed_over(FINISH, _finish_token_by_token)
     if not seams.BEFORE_1_0:
         seams.wrap_unless_handed_over(DRAFT_ROLE, _target_alone)
     if not on_gpu():
@@ -73,6 +80,23 @@ def _draft_bytes(stock: Callable[[Any], int], kvc: Any) -> int:
     if not isinstance(kvc.model, HostedModel) or not kvc.model.speculator:
         return stock(kvc)
     return sum(each.spec.bytes_per_token for each in kvc.model.speculator.drafter.state.values())
+
+
+def _finish_token_by_token(
+    update: Callable[..., None], req: Any, new_accepted_len: int = 1
+) -> None:
+    """Given several tokens, SGLang prefers any stop string to an earlier reason to stop."""
+    asked = req.sampling_params
+    if new_accepted_len <= 1 or not (asked.stop_strs or asked.stop_regex_strs):
+        return update(req, new_accepted_len)
+    later = req.output_ids[1 - new_accepted_len :]
+    del req.output_ids[1 - new_accepted_len :]
+    grammar, req.grammar = req.grammar, None  # It has taken them all, and may have ended.
+    for token in later:
+        update(req)
+        req.output_ids.append(token)
+    req.grammar = grammar
+    update(req)
 
 
 def _target_alone(roles_of: Callable[[Any], Any], algorithm: Any) -> Any:
