@@ -3,11 +3,16 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+import pytest
+
 from tests.conftest import HOST
 from tests.e2e.server import launcher
 
 _SGLANG_ALGORITHMS = {"draft_model": "STANDALONE", "mtp": "NEXTN"}
 _SGLANG_NAMES = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
+# These hosts refuse such requests themselves, under any speculation.
+_REFUSED_BY_HOST = {"vllm-0.34.0": {"min_p", "logit_bias"}, "sglang-1.0.1": {"min_p"}}
 ALWAYS_DRAFT = {"ATOM_DRAFTS": "fixed"}
 
 
@@ -84,9 +89,17 @@ def varied(prompts, plain_server, regex, length=40):
 
 def check_same_replies(server, requests, expected):
     """In a crowd, and then two at a time from the prefix cache."""
+    refused, served = _REFUSED_BY_HOST.get(server.active["host"], set()), []
+    for request, plain in zip(requests, expected, strict=True):
+        if fields := refused & request.keys():
+            with pytest.raises(httpx.HTTPStatusError, match="400") as error:
+                reply(server, **request)
+            assert fields.pop() in error.value.response.text
+        else:
+            served.append((request, plain))
     for clients in (None, 2):
-        found = replies(server, requests, clients)
-        for request, own, plain in zip(requests, found, expected, strict=True):
+        found = replies(server, [request for request, _ in served], clients)
+        for (request, plain), own in zip(served, found, strict=True):
             wrong = {name: (own[name], plain[name]) for name in plain if own[name] != plain[name]}
             assert not wrong, ({**request, "prompt": ...}, wrong)
 
