@@ -99,9 +99,12 @@ def check_same_replies(server, requests, expected):
             served.append((request, plain))
     for clients in (None, 2):
         found = replies(server, [request for request, _ in served], clients)
-        for (request, plain), own in zip(served, found, strict=True):
-            wrong = {name: (own[name], plain[name]) for name in plain if own[name] != plain[name]}
-            assert not wrong, ({**request, "prompt": ...}, wrong)
+        changed = [
+            ({**request, "prompt": ...}, [name for name in plain if own[name] != plain[name]])
+            for (request, plain), own in zip(served, found, strict=True)
+            if own != plain
+        ]
+        assert not changed, changed
 
 
 def acceptance(server, prompt, max_tokens, past_the_end=0):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from atom_plugin.hosts.loading import HostedModel
@@ -41,6 +42,11 @@ FINISH = Seam(
     "a request must stop where it would without drafts",
     ("new_accepted_len",),
 )
+HAS_SEEDS = Seam(
+    "sglang.srt.sampling.sampling_params_pool:_any_row_with_seed",
+    "SGLang 1.0 drops a request's seed under speculation",
+    ("has_seed", "top_ks"),
+)
 SEAMS = (
     FINISH,
     LAST_SLOTS,
@@ -51,7 +57,7 @@ SEAMS = (
     NOTE_SLOTS,
     Seam(f"{_POOL}._init_kv_copy_and_warmup", "it would run a Triton kernel that we never need"),
     Seam(f"{_POOL}.move_kv_cache", "a move would corrupt our layout, so it must fail"),
-    *(() if seams.BEFORE_1_0 else (DRAFT_ROLE,)),
+    *(() if seams.BEFORE_1_0 else (DRAFT_ROLE, HAS_SEEDS)),
 )
 
 
@@ -64,6 +70,7 @@ def install() -> None:
     seams.wrap_unless_handed_over(FINISH, _finish_token_by_token)
     if not seams.BEFORE_1_0:
         seams.wrap_unless_handed_over(DRAFT_ROLE, _target_alone)
+        seams.wrap_unless_handed_over(HAS_SEEDS, _samples_with_seed)
     if not on_gpu():
         NOTE_SLOTS.replace(_note_slots)
         LAST_SLOTS.replace(_last_slots)
@@ -97,6 +104,12 @@ def _finish_token_by_token(
         req.output_ids.append(token)
     req.grammar = grammar
     update(req)
+
+
+def _samples_with_seed(
+    _stock: Callable[..., bool], has_seed: np.ndarray, top_ks: np.ndarray
+) -> bool:
+    return bool(has_seed[top_ks > 1].any())
 
 
 def _target_alone(roles_of: Callable[[Any], Any], algorithm: Any) -> Any:
