@@ -14,9 +14,9 @@ from pathlib import Path
 
 import httpx
 import psutil
-from huggingface_hub import snapshot_download
 
 from atom_plugin.hosts import sglang, vllm
+from atom_plugin.weights.hub import folder_with
 from tests.e2e.server import LOOPBACK, free_port
 
 ENVS = Path(os.environ.get("ENVS", Path(__file__).parents[2] / ".envs"))
@@ -176,7 +176,7 @@ def vllm_cpu(model, build, dtype, *flags, kv_bytes=1 << 30):
 def gguf(model, dtype):
     weights = ENVS / f"llama.cpp/{model.replace('/', '--')}.{dtype}.gguf"
     if not weights.exists():
-        folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        folder = folder_with(model, ["*.json", "*.txt", "*.safetensors"])
         script = [ENVS / "vllm-cpu/bin/python", ENVS / "llama.cpp/source/convert_hf_to_gguf.py"]
         script += [folder, "--outtype", dtype, "--outfile", weights]
         if (run := subprocess.run(script, capture_output=True, text=True)).returncode:

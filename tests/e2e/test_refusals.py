@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from huggingface_hub import snapshot_download
 
+from atom_plugin.weights.hub import folder_with
 from tests.e2e.server import SMOLLM, Server, refusal
 from tests.models.families import save
 from tests.models.test_checkpoint import UP, rewrite
@@ -28,7 +28,7 @@ def test_a_refused_flag():
 @pytest.fixture
 def checkpoint(tmp_path):
     files = ["config.json", "tokenizer*.json", "model.safetensors"]
-    return Path(shutil.copytree(snapshot_download(SMOLLM, allow_patterns=files), tmp_path / "copy"))
+    return Path(shutil.copytree(folder_with(SMOLLM, files), tmp_path / "copy"))
 
 
 @pytest.mark.slow

@@ -5,9 +5,8 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import huggingface_hub
-
 from atom_plugin.errors import AtomError, CheckpointError
+from atom_plugin.weights.hub import folder_with
 
 _SAFETENSORS = "model.safetensors"
 _PICKLE = "pytorch_model.bin"
@@ -30,17 +29,7 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
     """The files that hold the weights, downloaded if `model` is not a folder."""
 
     def fetch(*names: str, ignore: Sequence[str] = ()) -> Path:
-        if Path(model).is_dir():
-            return Path(model)
-        return Path(
-            huggingface_hub.snapshot_download(
-                model,
-                revision=revision,
-                cache_dir=cache_dir,
-                allow_patterns=list(names),
-                ignore_patterns=list(ignore),
-            )
-        )
+        return folder_with(model, names, ignore, revision, cache_dir)
 
     def whole_or_listed(whole: str) -> list[str]:
         index = f"{whole}.index.json"

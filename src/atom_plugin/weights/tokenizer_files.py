@@ -4,9 +4,8 @@ import fnmatch
 import json
 from pathlib import Path
 
-import huggingface_hub
-
 from atom_plugin.errors import CheckpointError
+from atom_plugin.weights.hub import folder_with
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "*.model.v*", "*vocab*", "*tiktoken*", "tekken*")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -18,10 +17,7 @@ _FIX = (
 
 def check_tokenizer(model: str) -> None:
     """`model` is a folder or a name on the hub."""
-    folder = Path(model)
-    if not folder.is_dir():
-        patterns = [*_VOCABULARIES, *_SETTINGS]
-        folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+    folder = folder_with(model, [*_VOCABULARIES, *_SETTINGS])
     vocabularies = [
         path
         for path in folder.iterdir()
