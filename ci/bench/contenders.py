@@ -173,12 +173,15 @@ def vllm_cpu(model, build, dtype, *flags, kv_bytes=1 << 30):
     )
 
 
+def downloaded(model):
+    return folder_with(model, ["*.json", "*.txt", "*.safetensors"])
+
+
 def gguf(model, dtype):
     weights = ENVS / f"llama.cpp/{model.replace('/', '--')}.{dtype}.gguf"
     if not weights.exists():
-        folder = folder_with(model, ["*.json", "*.txt", "*.safetensors"])
         script = [ENVS / "vllm-cpu/bin/python", ENVS / "llama.cpp/source/convert_hf_to_gguf.py"]
-        script += [folder, "--outtype", dtype, "--outfile", weights]
+        script += [downloaded(model), "--outtype", dtype, "--outfile", weights]
         if (run := subprocess.run(script, capture_output=True, text=True)).returncode:
             sys.exit(f"{model} could not be converted for llama.cpp:\n{run.stderr[-4000:]}")
     return weights

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from ci.bench.contenders import CORES, ENVS, Contender, gguf, ours
+from ci.bench.contenders import CORES, ENVS, Contender, downloaded, gguf, ours
 from tests.e2e.server import SMOLLM
 from tests.runner import Runner
 
@@ -29,7 +29,8 @@ def with_plugin(name, **speculation):
     if speculation:
         config = {"num_speculative_tokens": DRAFTS, **speculation}
         flags += ["--speculative-config", json.dumps(config)]
-    return ours(TARGET, *flags, "--kv-cache-memory-bytes", 2**30, family=name)
+    flags += ["--kv-cache-memory-bytes", 2**30, "--served-model-name", TARGET]
+    return ours(downloaded(TARGET), *flags, family=name)
 
 
 def llama_cpp():
@@ -122,7 +123,7 @@ def verify_step(widths=(1, 2, 3, 5, 8), rounds=9):
 
 def main():
     verify_step()
-    draft = with_plugin("draft model", method="draft_model", model=SMOLLM)
+    draft = with_plugin("draft model", method="draft_model", model=str(downloaded(SMOLLM)))
     ngram = with_plugin("n-gram", method="ngram", prompt_lookup_min=1, prompt_lookup_max=8)
     with with_plugin("no speculation").serving() as plain:  # Memory would not hold all at once.
         with draft.serving(), llama_cpp().serving() as peer:
