@@ -21,6 +21,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from atom_plugin.weights.hub import folder_with
 from tests.conftest import HOST
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,6 +68,11 @@ class Output:
     cached_tokens: int = field(default=0, compare=False)
 
 
+def commit_of(model):
+    """The hosts ask the hub for the newest, and a mirror may name one that it does not hold."""
+    return folder_with(model, ["config.json"]).name
+
+
 def launcher(host=HOST):
     return importlib.import_module(f"tests.e2e.launch_{host}")
 
@@ -86,6 +92,8 @@ class Server:
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
         )
         command, host_env = self._launcher.command(self.options, self.port, self.scratch)
+        if self.options.model in (SMOLLM, GPT2):
+            command += ["--revision", commit_of(self.options.model)]
         env = {name: value for name, value in os.environ.items() if name != "ATOM_PLUGIN"}
         if self.options.activation == "env":
             env["ATOM_PLUGIN"] = "1"

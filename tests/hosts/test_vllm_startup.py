@@ -177,7 +177,8 @@ def test_inert_unless_asked_for():
 
 _OFFLINE = """
 from vllm import LLM, SamplingParams
-llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+from tests.e2e.server import SMOLLM, commit_of
+llm = LLM(SMOLLM, revision=commit_of(SMOLLM))
 print(llm.generate("The capital of France is", SamplingParams(temperature=0))[0].outputs[0].text)
 """
 
