@@ -13,12 +13,13 @@ MISLEADING = ("Traceback", "disabled by user settings", "degraded performance", 
 
 
 def test_the_active_line_says_what_is_served(server):
-    assert list(server.active.items())[-5:] == [
+    assert list(server.active.items())[-6:] == [
         ("dtype", "bfloat16"),
         ("weights", "bfloat16"),
         ("kv_dtype", "bfloat16"),
         ("ranks", "1"),
         ("threads", str(machine.usable_cores())),
+        ("speculation", "none"),
     ]
 
 

@@ -50,7 +50,7 @@ def test_a_gpu_is_taken_without_a_flag(on_rocm, llama):
         "scheduler": "AtomScheduler",
         "async": True,
         "attention": "AtomGpuAttentionBackend",
-        "capturable": "UNIFORM_SINGLE_TOKEN_DECODE",
+        "capturable": "UNIFORM_BATCH",
         "compilation": "NONE",
         "graphs": "FULL_DECODE_ONLY",
         "captures": True,

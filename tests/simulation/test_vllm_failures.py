@@ -145,7 +145,8 @@ def test_placeholders_that_the_host_leaves_are_zeroed(depth):
 
 def test_the_placeholders_of_drafts_are_zeroed_too():
     counters = preempt_in_flight(OursOverNeverZeroes, depth=2, drafts=3).scheduler.ledger.counters
-    assert counters == Counters(placeholders_zeroed=8, stale_outputs=2)
+    # It is preempted with a verify step in flight, and again with the prefill that resumed it.
+    assert counters == Counters(placeholders_zeroed=4 + 1, stale_outputs=2)
 
 
 def test_placeholders_that_the_host_leaves_break_the_request_without_the_ledger():
