@@ -1,7 +1,11 @@
 """What only the `cpu` back end promises: the same bits however the work is cut up, and safety."""
 
 import multiprocessing
+import re
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -317,3 +321,25 @@ def test_the_threads_survive_rival_callers_and_a_fork():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def sleeps_of_each_worker():
+    statuses = (each.read_text() for each in Path("/proc/self/task").glob("*/status"))
+    fields = r"(?ms)\AName:\satom-kernels$.*^Pid:\s(\d+).*^voluntary_ctxt_switches:\s(\d+)"
+    return Counter({pid: int(n) for status in statuses for pid, n in re.findall(fields, status)})
+
+
+def test_only_the_threads_in_use_wake():
+    backend = CpuBackend()
+    op, x, out = backend.linear(Projection(normal(512, 64))), normal(20, 64), torch.empty(20, 512)
+    for threads in (8, 2, 5):
+        backend.library.threads = threads
+        before = sleeps_of_each_worker()
+        for _ in range(100):  # On a busy machine, a worker misses some jobs.
+            for _ in range(50):
+                op(out, x)
+                time.sleep(0.002)  # longer than a worker spins
+            woken = sum(count > 10 for count in (sleeps_of_each_worker() - before).values())
+            if woken >= threads - 1:
+                break
+        assert woken == threads - 1

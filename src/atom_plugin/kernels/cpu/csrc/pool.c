@@ -39,7 +39,7 @@ static i64 started = 1;
 static _Atomic i64 in_use = 1;
 static _Thread_local i64 this_thread;
 static Share shares[MAX_THREADS];
-static Signal jobs_posted, tasks_left;
+static Signal jobs_posted, tasks_left, resized;
 static Task current_task;
 static const void *current_job;
 static _Alignas(64) struct {
@@ -114,9 +114,14 @@ static void work(i64 shares_to_try) {
 static void *worker(void *number) {
     this_thread = (intptr_t)number;
     for (;;) {
-        unsigned seen = atomic_load(&jobs_posted.value);
-        if (this_thread < in_use) work(1 + NEIGHBOURS);
-        wait_for_change(&jobs_posted, seen);
+        unsigned resizes = atomic_load(&resized.value), jobs = atomic_load(&jobs_posted.value);
+        if (this_thread < in_use) {
+            work(1 + NEIGHBOURS);
+            wait_for_change(&jobs_posted, jobs);
+        } else {
+            // A spare thread that woke and spun for each job would take a core from those in use.
+            wait_for_change(&resized, resizes);
+        }
     }
     return NULL;
 }
@@ -125,7 +130,7 @@ static void lock_before_fork(void) { pthread_mutex_lock(&caller); }
 
 static void forget_threads_after_fork(void) {
     started = 1;
-    jobs_posted.sleepers = 0;
+    jobs_posted.sleepers = resized.sleepers = 0;
     pool_leave();
 }
 
@@ -151,7 +156,12 @@ static bool start_worker(i64 number) {
 
 Error pool_enter(i64 threads) {
     pthread_mutex_lock(&caller);
-    in_use = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
+    threads = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
+    if (threads != in_use) {
+        in_use = threads;
+        atomic_fetch_add(&resized.value, 1);
+        wake(&resized);
+    }
     for (; started < in_use; started++)
         if (!start_worker(started)) return "cannot start a thread: lower OMP_NUM_THREADS";
     return NULL;
