@@ -1,12 +1,11 @@
 """What only the `cpu` back end promises: the same bits however the work is cut up, and safety."""
 
 import multiprocessing
-import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -324,9 +323,9 @@ def test_the_threads_survive_rival_callers_and_a_fork():
 
 
 def sleeps_of_each_worker():
-    statuses = (each.read_text() for each in Path("/proc/self/task").glob("*/status"))
-    fields = r"(?ms)\AName:\satom-kernels$.*^Pid:\s(\d+).*^voluntary_ctxt_switches:\s(\d+)"
-    return Counter({pid: int(n) for status in statuses for pid, n in re.findall(fields, status)})
+    threads = (psutil.Process(each.id) for each in psutil.Process().threads())
+    workers = (each for each in threads if each.name() == "atom-kernels")
+    return Counter({each.pid: each.num_ctx_switches().voluntary for each in workers})
 
 
 def test_only_the_threads_in_use_wake():
