@@ -19,13 +19,14 @@ class Element(Enum):
     FP8 = (-448.0, 448.0, 2.0**-6, 2.0**-3)  # OCP's e4m3fn, on every machine
     FP4 = (-6.0, 6.0, 1.0, 0.5)  # e2m1
     INT8 = (-128.0, 127.0, 128.0, 2.0**-7)
+    INT4 = (-8.0, 7.0, 8.0, 2.0**-3)
 
     def __init__(self, lowest: float, highest: float, normal: float, spacing: float) -> None:
         self.lowest, self.highest, self.normal, self.spacing = lowest, highest, normal, spacing
 
     @property
     def per_byte(self) -> int:
-        return 2 if self is Element.FP4 else 1
+        return 2 if self in (Element.FP4, Element.INT4) else 1
 
     def nearest(self, x: Tensor) -> Tensor:
         """Saturating, with ties to even."""
@@ -45,7 +46,7 @@ class InputQuant:
     def apply(self, x: Tensor, static_scale: Tensor | None = None) -> Tensor:
         """The fp32 values that [tokens, features] are rounded to."""
         width = x.shape[1]
-        groups = _grouped(x.float(), self.group or width)
+        groups = in_groups(x.float(), self.group or width)
         scales = static_scale
         if scales is None:
             scales = self.scales_for(groups.abs().amax(-1, keepdim=True))
@@ -63,6 +64,15 @@ class InputQuant:
 
 
 @dataclass(frozen=True)
+class InputOrder:
+    """For a matrix whose groups are not runs of inputs. Its columns are stored group by group."""
+
+    # int32 [..., stored columns]: the input that each multiplies. A column of zeros may pad a group.
+    indices: Tensor
+    inputs: int
+
+
+@dataclass(frozen=True)
 class Quantised:
     """Stands for a tensor of [..., outputs, inputs].
 
@@ -71,16 +81,25 @@ class Quantised:
     """
 
     element: Element
-    codes: Tensor  # uint8. In FP4 a byte's low half comes first.
-    scales: Tensor  # [..., outputs, groups]: fp32, or for FP4 a uint8 s that means 2^(s - 127)
+    codes: Tensor  # uint8. In 4 bits a byte's low half comes first. INT4's are unsigned.
+    # [..., outputs, groups]: fp32. For FP4, a uint8 s that means 2^(s - 127). For INT4, the
+    # checkpoint's own float dtype, since fp32 would add a tenth to the weights.
+    scales: Tensor
     group: int | None  # inputs that share a scale. None is all of them.
     dtype: torch.dtype  # of what it is multiplied with
     input_quant: InputQuant | None = None
     input_scales: Tensor | None = None  # [..., outputs, 1], if the rounding's scale is static
+    zero_points: Tensor | None = None  # uint8, as `scales`: the INT4 code that means 0. None is 8.
+    input_order: "InputOrder | None" = None
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.codes.shape[:-1], self.codes.shape[-1] * self.element.per_byte])
+        inputs = self.input_order.inputs if self.input_order else self.stored_columns
+        return torch.Size([*self.codes.shape[:-1], inputs])
+
+    @property
+    def stored_columns(self) -> int:
+        return self.codes.shape[-1] * self.element.per_byte
 
     @property
     def groups(self) -> list[int]:
@@ -107,21 +126,28 @@ class Quantised:
         if self.group:
             scales = scales[..., start // self.group : -(-stop // self.group)]
         codes = self.codes[..., start // per_byte : stop // per_byte]
-        return replace(self, codes=codes, scales=scales)
+        zero_points = self.zero_points
+        if self.group and zero_points is not None:
+            zero_points = zero_points[..., start // self.group : -(-stop // self.group)]
+        return replace(self, codes=codes, scales=scales, zero_points=zero_points)
 
     def to(self, device: torch.device) -> "Quantised":
         return self.changed(lambda part: part.to(device).contiguous())
 
     def changed(self, change: Callable[..., Tensor], *others: "Quantised") -> "Quantised":
-        names = ["codes", "scales", *["input_scales"] * (self.input_scales is not None)]
+        fields = "codes", "scales", "input_scales", "zero_points"
+        names = [name for name in fields if getattr(self, name) is not None]
         parts = {name: change(*(getattr(each, name) for each in (self, *others))) for name in names}
         return replace(self, **parts)  # type: ignore[arg-type]
 
     def dense(self) -> Tensor:
         """Its values, in fp32."""
         scales = self.scales
-        if self.element is Element.FP4:
-            nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)
+        if self.element is Element.INT4:
+            zero = 8 if self.zero_points is None else self._for_each_column(self.zero_points)
+            values = nibbles_of(self.codes).float() - zero
+        elif self.element is Element.FP4:
+            nibbles = nibbles_of(self.codes)
             # Moved into FP8's fields, the bits mean a 64th of their value.
             values = ((nibbles & 7) << 2 | (nibbles & 8) << 4).view(
                 torch.float8_e4m3fn
@@ -130,26 +156,23 @@ class Quantised:
         else:
             stored = torch.int8 if self.element is Element.INT8 else torch.float8_e4m3fn
             values = self.codes.view(stored).float()
-        if self.group:
-            scales = scales.repeat_interleave(self.group, dim=-1)[..., : values.shape[-1]]
-        return values * scales
+        values = values * self._for_each_column(scales)
+        if not self.input_order:
+            return values
+        indices = self.input_order.indices.long()[..., None, :].expand_as(values)
+        return values.new_zeros(self.shape).scatter_add_(-1, indices, values)
+
+    def _for_each_column(self, of_groups: Tensor) -> Tensor:
+        if not self.group:
+            return of_groups
+        return of_groups.repeat_interleave(self.group, dim=-1)[..., : self.stored_columns]
 
 
 Weight = Tensor | Quantised
 
 
-def to_int8(weight: Tensor, group: int) -> Quantised:
-    codes = weight.new_empty(weight.shape, dtype=torch.int8)
-    scales = weight.new_empty(
-        (*weight.shape[:-1], -(-weight.shape[-1] // group)), dtype=torch.float
-    )
-    # In pieces, so that the fp32 copy stays small.
-    pieces = (each.flatten(0, -2).split(1024) for each in (weight, codes, scales))
-    for rows, their_codes, their_scales in () if weight.is_meta else zip(*pieces, strict=True):
-        groups = _grouped(rows.float(), group)
-        their_scales.copy_((groups.abs().amax(-1) / 127).clamp(min=SMALLEST_SCALE))
-        their_codes.copy_((groups / their_scales[..., None]).round().flatten(1)[:, : rows.shape[1]])
-    return Quantised(Element.INT8, codes.view(torch.uint8), scales, group, weight.dtype)
+def nibbles_of(codes: Tensor) -> Tensor:
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
 
 
 def identity_like(like: Quantised) -> Quantised:
@@ -167,7 +190,7 @@ def alike(*weights: Weight) -> bool:
     def kind(w: Weight) -> object:
         if isinstance(w, Tensor):
             return w.dtype
-        return w.element, w.group, w.input_quant, w.input_scales is None
+        return w.element, w.group, w.input_quant, w.input_scales is None, w.zero_points is None
 
     return len(set(map(kind, weights))) == 1
 
@@ -188,11 +211,13 @@ def side_by_side(weights: Sequence[Weight]) -> Weight:
     first = weights[0]
     if isinstance(first, Tensor):
         return joined
-    scales = joined.scales if first.group else first.scales
-    return replace(first, codes=joined.codes, scales=scales)
+    grouped = joined if first.group else first
+    return replace(
+        first, codes=joined.codes, scales=grouped.scales, zero_points=grouped.zero_points
+    )
 
 
-def _grouped(x: Tensor, group: int) -> Tensor:
+def in_groups(x: Tensor, group: int) -> Tensor:
     return F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-(-x.shape[1] // group), group))
 
 

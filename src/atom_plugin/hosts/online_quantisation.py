@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atom_plugin.errors import AtomError
-from atom_plugin.weights.formats import INT8_AT_LOAD
+from atom_plugin.weights.integers import INTEGER_FORMATS
 from atom_plugin.weights.online_config import (
     DEFAULT,
     KEYS,
@@ -64,7 +64,7 @@ def requested(asked: str | None, online_config: Any) -> dict[str, Any] | None:
         return fields | {DEFAULT: shorthand}
     if not fields:
         return None
-    if asked == INT8_AT_LOAD:
+    if asked in INTEGER_FORMATS:
         raise OnlineConfigError(f"it cannot be combined with {asked}", "drop one of them")
     if (
         shorthand

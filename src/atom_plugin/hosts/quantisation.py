@@ -8,9 +8,10 @@ from typing import Any
 
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.online_quantisation import SHORTHANDS
-from atom_plugin.weights.formats import INT8_AT_LOAD, ForeignFormat, read_format
+from atom_plugin.weights.formats import ForeignFormat, read_format
+from atom_plugin.weights.integers import INTEGER_FORMATS
 
-AT_LOAD = (INT8_AT_LOAD, *SHORTHANDS)  # our values of --quantization
+AT_LOAD = (*INTEGER_FORMATS, *SHORTHANDS)  # our values of --quantization
 _HIDDEN = "atom_quantization_config"
 ONLINE_FIELD = "atom_online_quant_config"  # of the host's config, which takes it to every rank
 
@@ -27,8 +28,8 @@ def hidden_format(hf_config: Any) -> Any:
 
 def hide(hf_config: Any, asked: str | None) -> None:
     """`asked` is --quantization."""
-    if (stored := stored_format(hf_config)) or asked == INT8_AT_LOAD:
-        setattr(hf_config, _HIDDEN, stored or {"quant_method": INT8_AT_LOAD})
+    if (stored := stored_format(hf_config)) or asked in INTEGER_FORMATS:
+        setattr(hf_config, _HIDDEN, stored or {"quant_method": asked})
         vars(hf_config).pop("quantization_config", None)
 
 
@@ -42,8 +43,8 @@ def obstacle(stored: Any, asked: str | None) -> AtomError | None:
             "choose a checkpoint in a format that docs/quantisation.md lists, or a 16-bit one with"
             f" --quantization {' or '.join(AT_LOAD)}",
         )
-    method = str(stored["quant_method"]).lower() if stored else INT8_AT_LOAD
-    if asked in (None, method, *SHORTHANDS):
+    method = str(stored["quant_method"]).lower() if stored else None
+    if asked in (None, method, *(SHORTHANDS if stored else AT_LOAD)):
         return None
     if stored:
         return AtomError(f"the checkpoint is already in {method}", f"drop --quantization {asked}")

@@ -13,7 +13,7 @@ from atom_plugin.models.heads import eagle_config
 from atom_plugin.models.heads.loading import require_mtp
 from atom_plugin.models.registry import ARCHITECTURES
 from atom_plugin.speculation.config import Method, Speculation
-from atom_plugin.weights.formats import INT8_AT_LOAD
+from atom_plugin.weights.integers import INTEGER_FORMATS
 from atom_plugin.weights.online_config import ONLINE_CONFIG
 
 _SHARED_TOKENS = 0.99  # Fine-tunes rename a few special ones.
@@ -79,8 +79,8 @@ def _quantised(fields: dict[str, Any], quantise: str | None) -> dict[str, Any]:
     stored = fields.get("quantization_config")
     if obstacle := quantisation.obstacle(stored, quantise):
         raise obstacle
-    if quantise == INT8_AT_LOAD:
-        return fields | {"quantization_config": {"quant_method": INT8_AT_LOAD}}
+    if quantise in INTEGER_FORMATS:
+        return fields | {"quantization_config": {"quant_method": quantise}}
     if online := online_quantisation.requested(quantise, fields.get(ONLINE_CONFIG)):
         return fields | {ONLINE_CONFIG: online}
     return fields

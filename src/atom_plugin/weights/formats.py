@@ -9,8 +9,8 @@ from typing import Any
 
 from atom_plugin.errors import AtomError, ConfigError
 from atom_plugin.quantised import Element, InputQuant
+from atom_plugin.weights.integers import INTEGER_FORMATS, IntegerFormat
 
-INT8_AT_LOAD = "atom_int8"
 GROUP_UNIT = 32  # every kernel takes inputs in chunks of this
 Fields = Mapping[str, Any]
 
@@ -43,7 +43,7 @@ class Format:
     """The first pattern that matches a module's name gives its scheme. None excludes it."""
 
     rules: tuple[tuple[re.Pattern, Scheme | None], ...] = ()
-    int8_at_load: bool = False
+    at_load: IntegerFormat | None = None
 
     def scheme(self, module: str) -> Scheme | None:
         return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
@@ -59,8 +59,8 @@ def read_format(fields: Fields | None) -> Format:
         return Format()
     try:
         method = str(fields.get("quant_method", "without a quant_method")).lower()
-        if method == INT8_AT_LOAD:
-            return Format(int8_at_load=True)
+        if method in INTEGER_FORMATS:
+            return Format(at_load=INTEGER_FORMATS[method])
         if method not in _READERS:
             raise ForeignFormat(" ".join([method, fields.get("quant_algo", "")]).strip())
         return Format(tuple((re.compile(p), scheme) for p, scheme in _READERS[method](fields)))

@@ -7,17 +7,22 @@ import torch
 from torch import Tensor
 
 from atom_plugin.errors import AtomError, CheckpointError
-from atom_plugin.quantised import Element, Quantised, Weight, to_int8
+from atom_plugin.quantised import Element, Quantised, Weight
 from atom_plugin.weights.checkpoint import FLOATS, Checkpoint
 from atom_plugin.weights.formats import Format, Scheme
+from atom_plugin.weights.integers import to_int8
 from atom_plugin.weights.online_choice import OnlineChoice, module_of
 from atom_plugin.weights.online_config import SCHEMES
 from atom_plugin.weights.quantiser import quantise_part
 
 ALL = slice(None)
-_INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
 _CODES = {Element.FP8: ("F8_E4M3",), Element.INT8: ("I8",), Element.FP4: ("U8",)}
-_FORMAT_NAMES = {Element.FP8: "fp8", Element.INT8: "int8", Element.FP4: "mxfp4"}
+_FORMAT_NAMES = {
+    Element.FP8: "fp8",
+    Element.INT8: "int8",
+    Element.FP4: "mxfp4",
+    Element.INT4: "int4",
+}
 _KEY_SCALES = ("k_scale", "attn.k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale")
 _VALUE_SCALES = ("v_scale", "attn.v_scale", "v_proj.v_scale", "v_proj.output_scale")
 # For attention that is itself computed in FP8, or a cache of expanded keys. We have neither.
@@ -105,17 +110,18 @@ class Matrices:
             dtype, device = self._checkpoint.dtype, self._checkpoint.device
             return quantise_part(view, rows, columns, scheme, dtype, device)
         part = view[..., rows, :]
-        return self.load(part[..., columns] if isinstance(part, Tensor) else part.columns(columns))
+        part = part[..., columns] if isinstance(part, Tensor) else part.columns(columns)
+        if self._format.at_load and isinstance(part, Tensor):
+            return self._noted(self._format.at_load.quantise(self._checkpoint.load(part)))
+        return self.load(part)
 
     def load(self, view: Weight, as_stored: bool = False) -> Weight:
-        """Of the formats at load only INT8 applies, and `as_stored` exempts it from that."""
+        """Any integer format at load makes it INT8, as befits a head, unless it is `as_stored`."""
         load = self._checkpoint.load
         if isinstance(view, Quantised):
-            self._elements.add(view.element)
-            return view.changed(lambda part: load(part, part.dtype))
-        if self._format.int8_at_load and not as_stored:
-            self._elements.add(Element.INT8)
-            return to_int8(load(view), _INT8_GROUP)
+            return self._noted(view.changed(lambda part: load(part, part.dtype)))
+        if self._format.at_load and not as_stored:
+            return self._noted(to_int8(load(view)))
         return load(view)
 
     def cache_scales(self, attention: str, in_use: bool) -> tuple[float, float]:
@@ -136,6 +142,10 @@ class Matrices:
             f"{attention}.{each}" for each in (*_KEY_SCALES, *_VALUE_SCALES, *_OTHER_SCALES)
         )
         return keys, values
+
+    def _noted(self, loaded: Quantised) -> Quantised:
+        self._elements.add(loaded.element)
+        return loaded
 
     def _stored_as(self, name: str) -> str:
         return self._checkpoint.either(name, f"{name}_blocks", f"{name}_packed")

@@ -11,7 +11,7 @@ from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.quantised import Element
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-ELEMENTS = {Element.FP8: 3, Element.INT8: 4, Element.FP4: 5}
+ELEMENTS = {Element.FP8: 3, Element.INT8: 4, Element.FP4: 5, Element.INT4: 6}
 PANEL, UNIT, CHUNK, MAX_SPAN = 16, 32, 32, 256
 MAX_HEAD_DIM, MAX_INDEX_HEADS, MAX_EXPERTS = 576, 128, 1024
 
@@ -44,13 +44,17 @@ class Weights(Structure):
         ("bias", c_void_p),
         ("scale soft_cap slope cubic limit offset", c_double),
         ("input_quant", InputQuant),
+        ("scale_dtype has_zero_points", c_int64),
+        ("input_order", c_void_p),
         ("bytes", c_int64),
     )
 
 
 class Pack(Structure):
     __slots__ = ()
-    _fields_ = _fields(("weights", Weights), ("source scales", Rows), ("is_up", c_int64))
+    _fields_ = _fields(
+        ("weights", Weights), ("source scales zero_points", Rows), ("is_up", c_int64)
+    )
 
 
 class Embed(Structure):

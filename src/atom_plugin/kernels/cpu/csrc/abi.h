@@ -6,7 +6,7 @@
 typedef int64_t i64;
 typedef const char *Error;  // NULL is success
 
-enum { F32, BF16, F16, FP8, INT8, FP4 };
+enum { F32, BF16, F16, FP8, INT8, FP4, INT4 };
 enum {
     PACK, EMBED, LINEAR, HEAD_LINEAR, NORM, ROUTE, EXPERTS,
     ROTATE_AND_CACHE, ATTEND, SELECT, LOG_SOFTMAX, SAMPLE, OPS
@@ -45,12 +45,14 @@ typedef struct {
     double scale, soft_cap;              // on a plain output; a cap of 0 is none
     double slope, cubic, limit, offset;  // of the gate
     InputQuant input_quant;
+    i64 scale_dtype, has_zero_points;  // under INT4
+    const int32_t *input_order;        // which feature of x each input is, or NULL
     i64 bytes;  // of the panels
 } Weights;
 
 typedef struct {
     Weights weights;
-    Rows source, scales;  // a quantised row has a scale for each span
+    Rows source, scales, zero_points;  // a quantised row has one of each for each span
     i64 is_up;
 } Pack;
 
