@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin import machine
-from atom_plugin.contract import AttentionSpec, Sampling, TensorParallelGroup
+from atom_plugin.contract import AttentionSpec, TensorParallelGroup
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.cpu import abi
 from atom_plugin.kernels.cpu.attention import Attention
@@ -15,6 +15,7 @@ from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.cpu.moe import Experts, Router
 from atom_plugin.kernels.cpu.packed import Packed
+from atom_plugin.kernels.cpu.sampler import Sampler
 from atom_plugin.kernels.interface import (
     SILU,
     ExpertWeights,
@@ -24,11 +25,6 @@ from atom_plugin.kernels.interface import (
     Unsupported,
 )
 from atom_plugin.quantised import Quantised, Weight, identity_like
-
-_SAMPLING_DTYPES = {
-    **dict.fromkeys(["temperature", "top_p", "min_p"], torch.float32),
-    **dict.fromkeys(["top_k", "seeds", "positions"], torch.int64),
-}
 
 
 class CpuBackend(interface.Backend):
@@ -107,7 +103,7 @@ class CpuBackend(interface.Backend):
         return Attention(self.library, spec, None)
 
     def sampler(self) -> interface.Sampler:
-        return _Sampler(self.library)
+        return Sampler(self.library)
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         return self.library.record(step)
@@ -118,41 +114,3 @@ class CpuBackend(interface.Backend):
     def all_reduce(self, tp_group: TensorParallelGroup, x: Tensor) -> Tensor:
         self.between_ops(functools.partial(tp_group.all_reduce, x))
         return x
-
-
-class _Sampler:
-    def __init__(self, library: Library) -> None:
-        self._library = library
-
-    def log_softmax(self, logits: Tensor) -> Tensor:
-        out = logits.new_empty(logits.shape)
-        count, width = logits.shape
-        self._library.call(
-            abi.LogSoftmax(
-                rows=count,
-                width=width,
-                logits=abi.rows("logits", logits, torch.float32, count, width),
-                out=abi.rows("out", out, torch.float32, count, width),
-            )
-        )
-        return out
-
-    def sample(self, logits: Tensor, sampling: Sampling, kept: Tensor | None = None) -> Tensor:
-        count, width = logits.shape
-        tokens = torch.empty(count, dtype=torch.int64)
-        columns = {
-            name: getattr(sampling, name).to(dtype).contiguous()
-            for name, dtype in _SAMPLING_DTYPES.items()
-        }
-        self._library.call(
-            abi.Sample(
-                rows=count,
-                width=width,
-                top_p_of_whole=sampling.top_p_of_whole,
-                logits=abi.rows("logits", logits, torch.float32, count, width),
-                kept=abi.rows("kept", kept, torch.float32, count, width),
-                tokens=tokens.data_ptr(),
-                **{name: abi.pointer(name, x, x.dtype, count) for name, x in columns.items()},
-            )
-        )
-        return tokens
