@@ -23,6 +23,23 @@ ON_HALVES(emulated_min, _mm256_min_ps(a.real[i], b.real[i]))
 ON_HALVES(emulated_low, _mm256_unpacklo_ps(a.real[i], b.real[i]))
 ON_HALVES(emulated_high, _mm256_unpackhi_ps(a.real[i], b.real[i]))
 ON_HALVES(emulated_madd, _mm256_madd_epi16(a.integer[i], b.integer[i]))
+ON_HALVES(emulated_maddubs, _mm256_maddubs_epi16(a.integer[i], b.integer[i]))
+
+typedef uint16_t emulated_halves __attribute__((vector_size(64)));
+
+EMULATION __m512i emulated_lookup(__m512i others, __mmask32 wanted, __m512i indices,
+                                  __m512i table) {
+    emulated_halves out = (emulated_halves)others;
+    for (int i = 0; i < 32; i++)
+        if (wanted >> i & 1) out[i] = ((emulated_halves)table)[((emulated_halves)indices)[i] % 32];
+    return (__m512i)out;
+}
+
+EMULATION __mmask32 emulated_disjoint(__m512i a, __m512i b) {
+    __mmask32 out = 0;
+    for (int i = 0; i < 32; i++) out |= (__mmask32) !((emulated_halves)(a & b))[i] << i;
+    return out;
+}
 
 #define WIDENING(name, convert)                                                          \
     EMULATION __m512 name(__m256i x) {                                                   \
@@ -32,7 +49,6 @@ ON_HALVES(emulated_madd, _mm256_madd_epi16(a.integer[i], b.integer[i]))
     }
 WIDENING(emulated_from_f16, _mm256_cvtph_ps)
 WIDENING(emulated_from_u16, _mm256_cvtepu16_epi32)
-WIDENING(emulated_from_i8, _mm256_cvtepi8_epi16)
 
 EMULATION __m256i emulated_to_f16(__m512 x) {
     HALVES(__m512) a = {x};
@@ -64,10 +80,13 @@ EMULATION __m512 emulated_shuffle(__m512 a, __m512 b, int picks, int of_lanes) {
 #define _mm512_unpacklo_ps(a, b) emulated_low(a, b, a)
 #define _mm512_unpackhi_ps(a, b) emulated_high(a, b, a)
 #define _mm512_madd_epi16(a, b) emulated_madd((__m512)(a), (__m512)(b), (__m512)(a))
+#define _mm512_maddubs_epi16(a, b) emulated_maddubs((__m512)(a), (__m512)(b), (__m512)(a))
+#define _mm512_permutexvar_epi16(indices, table) emulated_lookup(table, ~0u, indices, table)
+#define _mm512_mask_permutexvar_epi16 emulated_lookup
+#define _mm512_testn_epi16_mask emulated_disjoint
 #define _mm512_cvtph_ps emulated_from_f16
 #define _mm512_cvtepu16_epi32 emulated_from_u16
-#define _mm512_cvtepi8_epi16 emulated_from_i8
-#define _mm512_cvtps_ph(x, input_quant) emulated_to_f16(x)
+#define _mm512_cvtps_ph(x, rounding) emulated_to_f16(x)
 #define _mm512_reduce_add_ps(x) emulated_reduce(x, 1)
 #define _mm512_reduce_max_ps(x) emulated_reduce(x, 0)
 #define _mm512_shuffle_ps(a, b, picks) emulated_shuffle(a, b, picks, 0)

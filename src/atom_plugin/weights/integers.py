@@ -9,6 +9,9 @@ from torch import Tensor
 from atom_plugin.quantised import SMALLEST_SCALE, Element, InputQuant, Quantised, in_groups
 
 _INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
+_INT4_GROUP = 64  # with a scale and a zero point, 4.375 bits a weight
+_INT4_CLIPPINGS = (1.0, 0.93, 0.86)  # the parts of a group's range that are tried
+_PIECE = 2**17  # weights, so that their fp32 copies stay in a CPU's cache
 
 
 def to_int8(weight: Tensor) -> Quantised:
@@ -23,6 +26,38 @@ def to_int8(weight: Tensor) -> Quantised:
         their_scales.copy_((groups.abs().amax(-1) / 127).clamp(min=SMALLEST_SCALE))
         their_codes.copy_((groups / their_scales[..., None]).round().flatten(1)[:, : rows.shape[1]])
     return Quantised(Element.INT8, codes.view(torch.uint8), scales, _INT8_GROUP, weight.dtype)
+
+
+def to_int4(weight: Tensor) -> Quantised:
+    *outer, inputs = weight.shape
+    if inputs % 2:  # Two codes share a byte.
+        return to_int8(weight)
+    codes = weight.new_empty((*outer, inputs // 2), dtype=torch.uint8)
+    scales = weight.new_empty((*outer, -(-inputs // _INT4_GROUP)), dtype=torch.bfloat16)
+    zero_points = torch.empty_like(scales, dtype=torch.uint8)
+    rows = max(_PIECE // inputs, 1) if weight.is_cpu else 4096
+    pieces = (each.flatten(0, -2).split(rows) for each in (weight, codes, scales, zero_points))
+    for values, *targets in () if weight.is_meta else zip(*pieces, strict=True):
+        for target, result in zip(targets, _encode_int4(values), strict=True):
+            target.copy_(result)
+    return Quantised(
+        Element.INT4, codes, scales, _INT4_GROUP, weight.dtype, zero_points=zero_points
+    )
+
+
+def _encode_int4(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scales and zero points, by whichever clipping loses least of each group."""
+    groups = in_groups(values.float(), _INT4_GROUP)
+    lowest, highest = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    clippings = groups.new_tensor(_INT4_CLIPPINGS).view(-1, 1, 1, 1)
+    steps = ((highest - lowest) * clippings / 15).bfloat16().float().clamp(min=SMALLEST_SCALE)
+    zero_points = (7.5 - (highest + lowest) / 2 / steps).round().clamp(0, 15)
+    scaled = groups / steps
+    errors = scaled.round().clamp_(-zero_points, 15 - zero_points).sub_(scaled)
+    best = (errors.norm(dim=-1, keepdim=True) * steps).argmin(0, keepdim=True)
+    step, zero_point = steps.gather(0, best)[0], zero_points.gather(0, best)[0]
+    codes = (groups / step).round_().add_(zero_point).clamp_(0, 15).flatten(1)[:, : values.shape[1]]
+    return codes[:, ::2] + 16 * codes[:, 1::2], step[..., 0], zero_point[..., 0]
 
 
 @dataclass(frozen=True)
@@ -41,4 +76,6 @@ class IntegerFormat:
 INTEGER_FORMATS = {
     "atom_int8": IntegerFormat(to_int8),
     "atom_w8a8": IntegerFormat(to_int8, rounds_inputs=True),
+    "atom_int4": IntegerFormat(to_int4),
+    "atom_w4a8": IntegerFormat(to_int4, rounds_inputs=True),
 }

@@ -10,7 +10,7 @@ from atom_plugin.kernels.cpu import abi
 from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.interface import SILU, Gating, Projection, Unsupported
-from atom_plugin.quantised import Quantised, Weight, alike
+from atom_plugin.quantised import Element, Quantised, Weight, alike
 
 
 class Packed:
@@ -30,6 +30,7 @@ class Packed:
         self._library, first = library, parts[0].weight
         self.dtype = abi.supported(first.dtype)
         *experts, outputs, inputs = first.shape
+        columns = first.stored_columns if isinstance(first, Quantised) else inputs
         self.count, self.outputs, self.inputs = experts[0] if experts else 1, outputs, inputs
         if not alike(*(part.weight for part in parts)):
             raise ValueError("a gate and its partner must be in one format")
@@ -39,7 +40,7 @@ class Packed:
             panels=None,
             dtype=dtype,
             element=dtype,
-            inputs=inputs,
+            inputs=columns,
             outputs=outputs,
             span=abi.CHUNK,
             gated=len(parts) > 1,
@@ -68,6 +69,10 @@ class Packed:
         self._project(out, x, torch.float32)
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
+        if self.weights.input_order:
+            raise Unsupported(
+                "the cpu back end cannot read an embedding whose columns are reordered"
+            )
         tokens = token_ids.shape[0]
         ids = abi.indices("token_ids", token_ids, tokens)
         rows = abi.rows("out", out, self.dtype, tokens, self.inputs)
@@ -97,12 +102,19 @@ class Packed:
 
     def _describe(self, weight: Quantised, partner: Any) -> int:
         """Tells `weights` the format, and returns the bytes that one output takes."""
-        input_quant, inputs = weight.input_quant, self.inputs
+        input_quant, inputs = weight.input_quant, weight.stored_columns
         for group in weight.groups:
             if group % abi.CHUNK:
                 raise Unsupported(f"the cpu back end takes groups in multiples of {abi.CHUNK}")
         self.weights.element = abi.ELEMENTS[weight.element]
-        self.weights.span = span = math.gcd(weight.group or 0, abi.MAX_SPAN)
+        self.weights.span = span = math.gcd(*weight.groups, abi.MAX_SPAN)
+        self.weights.has_zero_points = has_zero_points = weight.zero_points is not None
+        self._scale_dtype = torch.uint8 if weight.element is Element.FP4 else torch.float32
+        if weight.element is Element.INT4:
+            self._scale_dtype = abi.supported(weight.scales.dtype)
+            self.weights.scale_dtype = abi.DTYPES[self._scale_dtype]
+        if weight.input_order:
+            self._reorder_inputs(weight, partner)
         if input_quant:
             static = None
             if weight.input_scale is not None:
@@ -115,7 +127,18 @@ class Packed:
                 scale=static,
             )
         codes = (inputs + -inputs % abi.CHUNK) // weight.element.per_byte
-        return codes + -(-inputs // span) * weight.scales.itemsize
+        return codes + -(-inputs // span) * (weight.scales.itemsize + has_zero_points)
+
+    def _reorder_inputs(self, weight: Any, partner: Any) -> None:
+        if weight.input_quant:
+            raise Unsupported("the cpu back end cannot both reorder inputs and round them")
+        self._order = order = weight.input_order.indices.view(self.count, -1).contiguous()
+        if not torch.equal(weight.input_order.indices, partner.input_order.indices):
+            raise ValueError("a gate and its partner must take their inputs in one order")
+        if order.min() < 0 or order.max() >= self.inputs:
+            raise ValueError("an input's index is out of range")
+        shape = self.count, weight.stored_columns
+        self.weights.input_order = abi.pointer("input_order", order, torch.int32, *shape)
 
     def _pack(self, panels: Tensor, matrix: Weight, is_up: int) -> None:
         call = abi.Pack(weights=self.weights, is_up=is_up)
@@ -124,14 +147,15 @@ class Packed:
             source = matrix.contiguous()
             call.source = abi.rows("weight", source, self.dtype, self.outputs, self.inputs)
         else:
-            per_byte, source = matrix.element.per_byte, matrix.codes.contiguous()
-            starts = torch.arange(0, self.inputs, self.weights.span)
-            scales = matrix.scales[:, starts // (matrix.group or self.inputs)].contiguous()
-            kind = torch.uint8 if per_byte == 2 else torch.float32
-            call.source = abi.rows(
-                "codes", source, torch.uint8, self.outputs, self.inputs // per_byte
-            )
-            call.scales = abi.rows("scales", scales, kind, self.outputs, len(starts))
+            columns, source = self.weights.inputs, matrix.codes.contiguous()
+            width = columns // matrix.element.per_byte
+            call.source = abi.rows("codes", source, torch.uint8, self.outputs, width)
+            groups = torch.arange(0, columns, self.weights.span) // (matrix.group or columns)
+            shape, scales = (self.outputs, len(groups)), matrix.scales[:, groups].contiguous()
+            call.scales = abi.rows("scales", scales, self._scale_dtype, *shape)
+            if matrix.zero_points is not None:
+                zero_points = matrix.zero_points[:, groups].contiguous()
+                call.zero_points = abi.rows("zero_points", zero_points, torch.uint8, *shape)
         self._library.call(call)
 
     def _project(self, out: Tensor, x: Tensor, out_dtype: torch.dtype) -> None:

@@ -5,61 +5,16 @@
 typedef int16_t shorts __attribute__((vector_size(LANES * 2)));
 typedef int8_t bytes __attribute__((vector_size(LANES)));
 
+INLINE shorts load_bytes(const void *from) {
 #if LANES == 16
-INLINE shorts load_bytes(const void *from) {
     return (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
-}
-INLINE vec load_byte_pairs(const void *from) {
-    return (vec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
-}
-INLINE mask pair_products(vec a, vec b) { return (mask)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 #elif LANES == 8
-INLINE shorts load_bytes(const void *from) {
     return (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
-}
-INLINE vec load_byte_pairs(const void *from) {
-    return (vec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
-}
-INLINE mask pair_products(vec a, vec b) { return (mask)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #else
-INLINE shorts load_bytes(const void *from) {
     bytes narrow;
     memcpy(&narrow, from, sizeof narrow);
     return __builtin_convertvector(narrow, shorts);
-}
-INLINE vec load_byte_pairs(const void *from) {
-    shorts both[2] = {load_bytes(from), load_bytes((const char *)from + LANES)};
-    return load(both);
-}
-INLINE mask pair_products(vec a, vec b) {
-    mask low_a = (mask)((words)a << 16) >> 16, low_b = (mask)((words)b << 16) >> 16;
-    return low_a * low_b + ((mask)a >> 16) * ((mask)b >> 16);
-}
 #endif
-
-// It gives the same integers in one instruction, so it needs no tier of its own.
-INLINE bool has_vnni(void) {
-#if LANES == 16
-    return __builtin_cpu_supports("avx512vnni");
-#else
-    return false;
-#endif
-}
-
-// Each word of `a` and `b` is two int16 numbers. Adds both products to the int32 in `sum`.
-INLINE vec int16_dot(const bool vnni, vec a, vec b, vec sum) {
-#if LANES == 16 && !defined(EMULATE_AVX512)
-    if (vnni) {
-        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-        return sum;
-    }
-#elif LANES == 8
-    // Left to itself, gcc does all of a tile's products first, and runs out of registers.
-    __asm__("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=x"(b) : "x"(a), "x"(b));
-    return sum;
-#endif
-    (void)vnni;
-    return (vec)((mask)sum + pair_products(a, b));
 }
 
 // A small float's bits, moved into an fp16's, are its value divided by this. Subnormals too.
@@ -77,6 +32,29 @@ INLINE vec decode_e8m0(shorts codes) {
     words exponent = extend((halves)codes & 0xff);
     return (vec)(exponent << 23 | ((words)((exponent == 0) | (exponent == 255)) & 1 << 22));
 }
+
+#if HAS_BF16_DOT
+// These read a code from the low bits of each half word, whatever lies above it.
+INLINE vec fp4_as_bf16(half_words codes) {
+#define FP4_VALUES                                                \
+    0x0000, 0x3f00, 0x3f80, 0x3fc0, 0x4000, 0x4040, 0x4080, 0x40c0, \
+    0x8000, 0xbf00, 0xbf80, 0xbfc0, 0xc000, 0xc040, 0xc080, 0xc0c0
+    const half_words values = {FP4_VALUES, FP4_VALUES};  // The lookup takes five bits.
+#undef FP4_VALUES
+    return (vec)_mm512_permutexvar_epi16((__m512i)codes, (__m512i)values);
+}
+
+// The dot instruction reads subnormals as zero, so moving the bits is not enough.
+INLINE vec fp8_as_bf16(half_words codes) {
+    const half_words subnormals = {0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
+    const half_words normal = (codes << 4 & 0x07f0) + ((127 - 7) << 7);
+    const __mmask32 is_subnormal =
+        _mm512_testn_epi16_mask((__m512i)codes, (__m512i)((half_words){0} + 0x78));
+    const half_words size = (half_words)_mm512_mask_permutexvar_epi16(
+        (__m512i)normal, is_subnormal, (__m512i)codes, (__m512i)subnormals);
+    return (vec)(size | (codes << 8 & 0x8000));
+}
+#endif
 
 typedef struct {
     float lowest, highest, normal, step;

@@ -11,6 +11,7 @@ enum {
     BLOCK_COLUMNS = 256,
     SUMS_STEP = BLOCK_COLUMNS + 16,  // padded, so that rows fall in different cache sets
     TASKS_PER_THREAD = 8,            // something to take over from a thread that is held up
+    FEW_TASKS = 4,                   // for each thread: with fewer, one more is a poor balance
     MIN_TASK_WORK = 1 << 16,         // multiplications, or weights read when there is one row
     STREAM_AHEAD = 1024,             // bytes, in each panel
 };
@@ -22,6 +23,7 @@ typedef struct {
     // Filled in by multiply_slabs.
     char *staged;
     i64 chunks, tiles, blocks, column_parts;
+    i64 grain;     // the columns are shared out in multiples of this
     i64 first[2];  // its first STAGING task and PRODUCT task in the job
 } Slab;
 
@@ -42,10 +44,14 @@ INLINE const Slab *slab_of(const Slabs *job, int kind, i64 task) {
     return &job->slabs[low];
 }
 
+INLINE i64 staged_input_size(const Weights *w) {
+    return is_quantised(w->element) ? staged_size(operands_of(w)) : size_of(staged_dtype(w->dtype));
+}
+
 INLINE i64 staged_row_bytes(const Weights *w) {
-    i64 scales = w->element == INT8 ? ceil_div(w->inputs, w->span) * 4 : 0;
-    i64 values = ceil_div(w->inputs, CHUNK) * staged_chunk_bytes(w->element);
-    return values + round_up(scales, CACHE_LINE);
+    const i64 spans = is_quantised(w->element) ? ceil_div(w->inputs, w->span) : 0;
+    const i64 values = round_up(w->inputs, CHUNK) * staged_input_size(w);
+    return round_up(values + spans * sizeof(SpanScale), CACHE_LINE);
 }
 
 INLINE char *staged_tile(const Slab *slab, Range rows) {
@@ -102,8 +108,9 @@ static void finish_row(const Linear *call, char *out, const float *sums, Range c
 static void multiply_block(const Slab *slab, Range tiles, Range columns) {
     ALIGNED float sums[BLOCK_ROWS][SUMS_STEP];
     const Weights *w = &slab->call.weights;
-    const i64 dtype = w->element, count = tiles.end - tiles.first;
-    const i64 span_chunks = w->span / CHUNK, panel_bytes = panel_bytes_of(w);
+    const i64 count = length(tiles), span_chunks = w->span / CHUNK, panel_bytes = panel_bytes_of(w);
+    const Operands op = operands_of(w);
+    QuantisedProduct *const quantised = is_quantised(w->element) ? product_for(op) : NULL;
     Range tile_rows[BLOCK_ROWS / TILE_ROWS] = {0};
     for (i64 t = 0; t < count; t++)
         tile_rows[t] = part_of(slab->call.tokens, slab->tiles, tiles.first + t);
@@ -112,33 +119,33 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
 
     for (i64 pass = 0; pass < passes; pass++) {
         Range spans = part_of(ceil_div(slab->chunks, span_chunks), passes, pass);
-        Range chunks = {spans.first * span_chunks, min(spans.end * span_chunks, slab->chunks)};
-        const char *start = w->panels + span_offset(w, chunks.first * CHUNK);
+        Range inputs = {spans.first * w->span, min(spans.end * w->span, slab->chunks * CHUNK)};
+        const i64 start = span_offset(w, inputs.first), bytes = span_offset(w, inputs.end) - start;
         Tile tile = {
             .panel_bytes = panel_bytes,
-            .chunks = chunks.end - chunks.first,
+            .chunks = length(inputs) / CHUNK,
             .sums_step = SUMS_STEP,
             .resume = pass > 0,
-            .upcoming_step = ceil_div(pair_bytes(dtype), count),
+            .upcoming_step = ceil_div(quantised ? step_bytes(op) : pair_bytes(w->dtype), count),
             .read_once = rows <= WIDE_ROWS && streams_past_caches(),
-            .span_chunks = span_chunks,
         };
         for (i64 column = columns.first, width; column < columns.end; column += width) {
-            width = strip_width(rows, columns.end - column);
-            tile.panels = start + column_offset(dtype, panel_bytes, column);
-            tile.scales = start + scale_offset(dtype, panel_bytes, column);
+            width = min(strip_width(rows, columns.end - column), columns.end - column);
+            tile.panels = w->panels + start + column / PANEL * panel_bytes;
             // The tiles share the fetching of the next strip, so that memory is never idle.
             tile.upcoming = tile.panels + ceil_div(width, PANEL) * panel_bytes;
             if (tile.read_once) tile.upcoming = tile.panels + STREAM_AHEAD;
             tile.stream_end = tile.panels + panel_bytes;
-            for (i64 t = 0; t < count; t++) {
-                i64 height = tile_rows[t].end - tile_rows[t].first;
+            if (!quantised) tile.panels += column_offset(w->dtype, 0, column);
+            for (i64 t = 0; t < count; t++, tile.upcoming += bytes / count) {
+                const i64 height = length(tile_rows[t]);
                 char *staged = staged_tile(slab, tile_rows[t]);
-                tile.rows = staged + chunks.first * height * staged_chunk_bytes(dtype);
-                tile.row_scales = staged_scales(w, staged, height) + spans.first * height;
+                tile.rows = staged + inputs.first * height * staged_input_size(w);
                 tile.sums = &sums[tile_rows[t].first - first_row][column - columns.first];
-                multiply(dtype, height, width, &tile);
-                tile.upcoming += tile.chunks * CHUNK / 2 * tile.upcoming_step;
+                if (quantised)
+                    quantised(height, width, &tile, w, column % PANEL,
+                              staged_scales(w, staged, height) + spans.first * height);
+                else multiply(w->dtype, height, width, &tile);
             }
         }
     }
@@ -149,26 +156,37 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
 static void multiply_part(const void *job, i64 task) {
     const Slab *slab = slab_of(job, PRODUCT, task);
     task -= slab->first[PRODUCT];
-    Range tiles = part_of(slab->tiles, slab->blocks, task / slab->column_parts);
-    i64 all_units = units_of(&slab->call.weights);
-    Range units = part_of(all_units, slab->column_parts, task % slab->column_parts);
-    for (i64 column = units.first * UNIT; column < units.end * UNIT; column += BLOCK_COLUMNS)
-        multiply_block(slab, tiles, (Range){column, min(column + BLOCK_COLUMNS, units.end * UNIT)});
+    const Range tiles = part_of(slab->tiles, slab->blocks, task / slab->column_parts);
+    const i64 all_grains = units_of(&slab->call.weights) * UNIT / slab->grain;
+    const Range grains = part_of(all_grains, slab->column_parts, task % slab->column_parts);
+    const i64 end = grains.end * slab->grain;
+    for (i64 column = grains.first * slab->grain; column < end; column += BLOCK_COLUMNS)
+        multiply_block(slab, tiles, (Range){column, min(column + BLOCK_COLUMNS, end)});
+}
+
+// Cuts one of a job's `count` slabs into tasks.
+static void divide_slab(Slab *slab, i64 count) {
+    const Weights *w = &slab->call.weights;
+    const i64 rows = slab->call.tokens, units = units_of(w), threads = pool_threads();
+    slab->chunks = ceil_div(w->inputs, CHUNK);
+    slab->tiles = ceil_div(rows, TILE_ROWS);
+    // With few outputs for the threads, a task gets a single panel, or else fewer rows.
+    const bool narrow = units * count < FEW_TASKS * threads && rows <= WIDE_ROWS && !w->gated;
+    slab->grain = narrow ? PANEL : UNIT;
+    slab->blocks = max(ceil_div(slab->tiles, BLOCK_ROWS / TILE_ROWS),
+                       min(slab->tiles, threads / (units * count)));
+    const i64 work = rows / slab->blocks * units * UNIT * w->inputs * count;
+    const i64 parts_each = min(ceil_div(work, threads * MIN_TASK_WORK), TASKS_PER_THREAD);
+    slab->column_parts = min(units * UNIT / slab->grain, ceil_div(threads * parts_each, count));
 }
 
 // No slab may be empty. `staging` has staged_row_bytes for each of their rows.
 static void multiply_slabs(Slab *slabs, i64 count, char *staging) {
-    i64 tiles = 0, tasks = 0, threads = pool_threads();
+    i64 tiles = 0, tasks = 0;
     for (Slab *slab = slabs; slab < slabs + count; slab++) {
-        const Weights *w = &slab->call.weights;
-        const i64 rows = slab->call.tokens;
-        slab->staged = staging, staging += rows * staged_row_bytes(w);
-        slab->chunks = ceil_div(w->inputs, CHUNK);
-        slab->tiles = ceil_div(rows, TILE_ROWS);
-        slab->blocks = ceil_div(slab->tiles, BLOCK_ROWS / TILE_ROWS);
-        i64 work = rows / slab->blocks * units_of(w) * UNIT * w->inputs * count;
-        i64 parts_each = min(ceil_div(work, threads * MIN_TASK_WORK), TASKS_PER_THREAD);
-        slab->column_parts = min(units_of(w), ceil_div(threads * parts_each, count));
+        divide_slab(slab, count);
+        slab->staged = staging;
+        staging += slab->call.tokens * staged_row_bytes(&slab->call.weights);
         slab->first[STAGING] = tiles, tiles += slab->tiles;
         slab->first[PRODUCT] = tasks, tasks += slab->blocks * slab->column_parts;
     }

@@ -1,9 +1,10 @@
-// Vectors of LANES floats. This, convert.h and codes.h are the only ones that know an ISA.
+// Vectors of LANES floats. Only this, convert.h, codes.h and integers.h know an ISA.
 #pragma once
 #include "common.h"
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t words __attribute__((vector_size(LANES * 4)));
+typedef uint16_t half_words __attribute__((vector_size(LANES * 4)));
 typedef int32_t mask __attribute__((vector_size(LANES * 4)));
 
 INLINE vec load(const void *from) {
