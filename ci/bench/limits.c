@@ -1,5 +1,6 @@
 // The machine's limits, for the instruction set that it is compiled for with -march=native.
-// Prints the best read bandwidth in GB/s, and the peak of multiplication in GFLOP/s.
+// Prints the best read bandwidth in GB/s, the peak of multiplication in GFLOP/s, and that of
+// 8-bit integers in GOP/s.
 #include <immintrin.h>
 #include <omp.h>
 #include <stdio.h>
@@ -52,16 +53,50 @@ static double multiply_rate(void) {
     return flops / (omp_get_wtime() - start) / 1e9;
 }
 
+// Adds the products of unsigned and signed bytes to 32-bit sums, four to each.
+#if defined(__AVX512VNNI__)
+typedef __m512i ints;
+#define ADD_PRODUCTS(sums, a, b) _mm512_dpbusd_epi32(sums, a, b)
+#elif defined(__AVX512BW__)
+typedef __m512i ints;
+#define ADD_PRODUCTS(sums, a, b) \
+    _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)))
+#else
+typedef __m256i ints;
+#define ADD_PRODUCTS(sums, a, b) \
+    _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1)))
+#endif
+
+static double int8_rate(void) {
+    double start = omp_get_wtime(), operations = 0;
+#pragma omp parallel reduction(+ : operations)
+    {
+        // In 64-bit lanes, as `ints` has, GCC would copy each sum twice a round.
+        int __attribute__((vector_size(sizeof(ints)))) sums[CHAINS], factor = {(int)sink};
+        _Pragma("GCC unroll 12") for (int c = 0; c < CHAINS; c++) sums[c] = factor + c;
+        for (long i = 0; i < ROUNDS; i++)
+            _Pragma("GCC unroll 12") for (int c = 0; c < CHAINS; c++) {
+                __asm__ volatile("" : "+v"(factor)); // or one product would serve every sum
+                sums[c] = (typeof(factor))ADD_PRODUCTS((ints)sums[c], (ints)factor, (ints)factor);
+            }
+        operations = 2.0 * ROUNDS * CHAINS * sizeof(ints);
+        _Pragma("GCC unroll 12") for (int c = 0; c < CHAINS; c++) sink = sums[c][0] & 1;
+    }
+    return operations / (omp_get_wtime() - start) / 1e9;
+}
+
+static double larger(double a, double b) { return a > b ? a : b; }
+
 int main(void) {
     vec *memory = aligned_alloc(2 << 20, BYTES);
     madvise(memory, BYTES, MADV_HUGEPAGE);
     memset(memory, 0x3c, BYTES);
-    double best[2] = {0};
+    double bandwidth = 0, float_peak = 0, int8_peak = 0;
     for (int i = 0; i < TRIES; i++) {
-        double rates[] = {read_rate(memory, 1), read_rate(memory, 2), read_rate(memory, 4),
-                          read_rate(memory, 8), multiply_rate()};
-        for (int r = 0; r < 5; r++)
-            if (rates[r] > best[r == 4]) best[r == 4] = rates[r];
+        bandwidth = larger(bandwidth, larger(read_rate(memory, 1), read_rate(memory, 2)));
+        bandwidth = larger(bandwidth, larger(read_rate(memory, 4), read_rate(memory, 8)));
+        float_peak = larger(float_peak, multiply_rate());
+        int8_peak = larger(int8_peak, int8_rate());
     }
-    return printf("%f %f\n", best[0], best[1]) < 0;
+    return printf("%f %f %f\n", bandwidth, float_peak, int8_peak) < 0;
 }

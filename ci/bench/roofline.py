@@ -1,10 +1,8 @@
 """The model with no host, against what this machine can do. Usage: python -m ci.bench.roofline"""
 
 import statistics
-import subprocess
-import tempfile
 import time
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +11,9 @@ from atom_plugin.kernels.interface import Projection
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files
+from ci.bench import limits
+from ci.bench.formats import BF16, EIGHT_BIT_INPUTS, FORMATS, fields_in
+from ci.bench.workloads import DECODE, PROMPT
 from tests.e2e.server import SMOLLM
 from tests.runner import Runner
 
@@ -46,7 +47,7 @@ def layer_products(backend, fields):
     return lambda: [op(out, x) for op, out, x in calls], operations
 
 
-def measure(rounds=5):
+def measure(rounds):
     """Medians over rounds, each of which measures a limit and then our share of it."""
     torch.set_num_threads(1)
     backend = CpuBackend()
@@ -56,24 +57,100 @@ def measure(rounds=5):
     token, found = torch.tensor([5]), []
     runner.hidden([list(range(128))])
     runner.hidden([[5]])  # The plan stays at this step, which is then run again and again.
-    with tempfile.TemporaryDirectory() as scratch:
-        source, program = Path(__file__).with_name("limits.c"), f"{scratch}/limits"
-        subprocess.run(
-            ["gcc", "-O2", "-march=native", "-fopenmp", source, "-o", program], check=True
-        )
+    with limits.meter() as meter:
         for _ in range(rounds):
-            bandwidth, peak = map(float, subprocess.check_output([program]).split())
+            bandwidth, peak, _ = meter()
             step = seconds(lambda: runner.model.logits(runner.model.forward(token)), 50)
             rates = weight_bytes / step / 1e9, operations / seconds(products, 7) / 1e9
             found.append((bandwidth, peak, *rates, rates[0] / bandwidth, rates[1] / peak))
-    return [statistics.median(column) for column in zip(*found, strict=True)]
+    return _medians(found)
 
 
-def main():
-    bandwidth, peak, read, multiplied, *shares = measure()
+def main(rounds=5):
+    bandwidth, peak, read, multiplied, *shares = measure(rounds)
     print("| model only | ours | the machine's limit | share |\n|---|---|---|---|")
     print(f"| one decode step, GB/s | {read:.1f} | {bandwidth:.1f} | {shares[0]:.0%} |")
     print(f"| prefill products, GFLOP/s | {multiplied:.0f} | {peak:.0f} | {shares[1]:.0%} |")
+
+
+class _Weighing(CpuBackend):
+    """Counts the bytes of the panels that it packs, all of which a dense model's step reads."""
+
+    packed_bytes = 0
+
+    def linear(self, *arguments, **options):
+        return self._counted(super().linear(*arguments, **options))
+
+    def gated_linear(self, *arguments, **options):
+        return self._counted(super().gated_linear(*arguments, **options))
+
+    def vocabulary(self, *arguments, **options):
+        return self._counted(super().vocabulary(*arguments, **options))
+
+    def _counted(self, op):
+        self.packed_bytes += op.weights.bytes
+        return op
+
+
+class _Round(NamedTuple):
+    decode_rate: float  # tokens/s
+    bandwidth_share: float
+    prompt_rate: float
+    peak_share: float
+
+
+class _InFormat:
+    def __init__(self, model, name):
+        backend, fields = _Weighing(), fields_in(model, name)
+        self._runner = Runner(model, backend, torch.bfloat16, PROMPT.tokens_in, 1, fields=fields)
+        self.packed_bytes, self._rounds_inputs = backend.packed_bytes, name in EIGHT_BIT_INPUTS
+        self._operations = limits.Costs.of(fields).operations(0, PROMPT.tokens_in)
+        self._prompt(PROMPT.tokens_in)  # so that no round pays for page faults
+
+    def timed(self, machine):
+        prompt = seconds(lambda: self._prompt(PROMPT.tokens_in), 1)
+        self._prompt(DECODE.tokens_in)
+        self._runner.hidden([[5]])  # The plan stays at this step.
+        model, token = self._runner.model, torch.tensor([5])
+        step = seconds(lambda: model.logits(model.forward(token)), 15)
+        peak = machine.int8_peak if self._rounds_inputs else machine.float_peak
+        return _Round(
+            decode_rate=1 / step,
+            bandwidth_share=self.packed_bytes / step / 1e9 / machine.bandwidth,
+            prompt_rate=PROMPT.tokens_in / prompt,
+            peak_share=self._operations / prompt / 1e9 / peak,
+        )
+
+    def _prompt(self, tokens):
+        self._runner.reset()
+        (hidden,) = self._runner.hidden([list(range(1000, 1000 + tokens))])
+        self._runner.model.logits(hidden[-1:])
+
+
+def formats(model, rounds, wanted):
+    """The formats take turns, each after a new measure of the machine. The head must be tied."""
+    loaded = {name: _InFormat(model, name) for name in filter(wanted, FORMATS)}
+    torch.set_num_threads(1)
+    found, machines = {name: [] for name in loaded}, []
+    with limits.meter() as meter:
+        for _ in range(rounds):
+            for name, each in loaded.items():
+                machines.append(meter())
+                found[name].append(each.timed(machines[-1]))
+    medians = {name: _Round(*_medians(their_rounds)) for name, their_rounds in found.items()}
+    print("| model only | packed, MB | decoding, tokens/s | share of the bandwidth", end=" ")
+    print(f"| {PROMPT.name}, tokens/s | share of the peak | against bf16 |\n{'|---' * 7}|")
+    for name, each in medians.items():
+        gain = f"{each.prompt_rate / medians[BF16].prompt_rate:.2f}" if BF16 in medians else ""
+        print(f"| {name} | {loaded[name].packed_bytes / 1e6:.0f} | {each.decode_rate:.1f}", end=" ")
+        print(f"| {each.bandwidth_share:.0%} | {each.prompt_rate:.0f}", end=" ")
+        print(f"| {each.peak_share:.0%} | {gain} |")
+    limit = "\nThe machine: {:.1f} GB/s, {:.0f} GFLOP/s, and {:.0f} GOP/s on 8-bit inputs."
+    print(limit.format(*_medians(machines)))
+
+
+def _medians(rows):
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ import torch
 import yaml
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from ci.bench.contenders import CORES, ENVS, Contender, downloaded, gguf, ours
+from ci.bench.contenders import CORES, Contender, downloaded, ours
+from ci.bench.llama_cpp import PROGRAMS, gguf
 from tests.e2e.server import SMOLLM
 from tests.runner import Runner
 
@@ -34,7 +35,7 @@ def with_plugin(name, **speculation):
 
 
 def llama_cpp():
-    command = [ENVS / "llama.cpp/build/bin/llama-server", "--threads", len(CORES), "--parallel", 1]
+    command = [PROGRAMS / "llama-server", "--threads", len(CORES), "--parallel", 1]
     command += ["--ctx-size", 512, "--cache-ram", 0, "--no-cache-prompt"]
     command += [
         "--model",
@@ -70,7 +71,7 @@ def race(plain, rivals):
                 )
             seconds, tokens = time.perf_counter() - started, sum(n for _, n in replies)
             print(f"{kind}: {server.name} {tokens / seconds:.1f}", file=sys.stderr)
-            if "--plugin" in server.command and replies != (expected := expected or replies):
+            if server.is_ours and replies != (expected := expected or replies):
                 sys.exit(f"{server.name} changed a reply")
             for name in (kind,) if kind == CROWD else (kind, "all"):
                 totals[server.name, name][0] += tokens
