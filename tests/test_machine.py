@@ -1,17 +1,14 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from atom_plugin import machine
+from atom_plugin.hosts import tensor_parallel
+from atom_plugin.topology import Node, nodes_of
+from tests.machines import epyc, fake_root
 
 MIB = 2**20
-
-
-def fake_root(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(str(content))
-    return root
 
 
 V2 = {"proc/self/cgroup": "0::/pod/box\n"}
@@ -79,3 +76,67 @@ def test_ranks_keep_to_their_nodes_and_cores(tmp_path, ranks, wanted):
         path.write_text(f"{text}\n")
     allowed = set(range(8))
     assert [machine.cores_of_rank(i, ranks, allowed, tmp_path) for i in range(ranks)] == wanted
+
+
+@pytest.fixture(scope="module")
+def two_sockets(tmp_path_factory):
+    return epyc(tmp_path_factory.mktemp("root"), nodes=2)
+
+
+@pytest.mark.parametrize(
+    "allowed, cores", [(range(384), 192), (range(96), 96), ({0, 1, 192, 193, 300}, 3)]
+)
+def test_a_cores_hardware_threads_count_once(two_sockets, monkeypatch, allowed, cores):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert machine.usable_cores(two_sockets) == cores
+
+
+def test_without_sysfs_each_cpu_is_a_core_of_one_node(tmp_path):
+    assert nodes_of({2, 5}, tmp_path) == [Node(0, [(2,), (5,)])]
+    partial = fake_root(tmp_path, {"sys/devices/system/node/node1/cpulist": "2"})
+    assert nodes_of({2, 5}, partial) == [Node(0, [(2,), (5,)])]
+
+
+@pytest.mark.parametrize(
+    "nodes, ranks, quota, threads",
+    [(2, 2, "max", 96), (8, 8, "max", 24), (8, 2, "max", 96), (2, 12, "max", 16), (2, 2, 20, 10)],
+)
+def test_the_last_rank_gets_whole_cores(tmp_path, monkeypatch, nodes, ranks, quota, threads):
+    root = fake_root(epyc(tmp_path, nodes), V2 | {"sys/fs/cgroup/cpu.max": f"{quota} 1"})
+    masks = [set(range(384))]
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: masks[-1])
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: masks.append(set(cpus)))
+    machine.keep_to_share(ranks - 1, ranks, root)
+    assert masks[-1] == {cpu for cpu in range(384) if cpu % 192 >= 192 - 192 // ranks}
+    assert machine.usable_cores(root) == threads
+
+
+def test_two_ranks_never_share_a_core(two_sockets):
+    allowed = {0, 1, 2, 192, 193, 194}
+    shares = [machine.cores_of_rank(rank, 2, allowed, two_sockets) for rank in range(2)]
+    assert shares == [[0, 192], [1, 193, 2, 194]]
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, ranks, threads, nodes, advice",
+    [
+        (32, 8, 1, 48, 2, 2),
+        (32, 8, 1, 192, 8, 8),
+        (32, 8, 2, 96, 4, 8),
+        (28, 4, 1, 192, 8, 4),
+        (9, 3, 1, 48, 2, None),
+        (32, 8, 1, 16, 2, None),
+        (32, 8, 2, 24, 1, None),
+    ],
+)
+def test_a_rank_for_each_node_is_advised_where_the_heads_allow(
+    monkeypatch, heads, kv_heads, ranks, threads, nodes, advice
+):
+    lines = []
+    monkeypatch.setattr(tensor_parallel.logger, "info", lambda line, *x: lines.append(line % x))
+    config = SimpleNamespace(num_attention_heads=heads, num_key_value_heads=kv_heads)
+    tensor_parallel.advise_on_size(config, ranks, threads, [Node(0, [(0,)] * 24)] * nodes)
+    flags = [line.partition("pass ")[2] for line in lines]
+    assert flags == ([f"--tensor-parallel-size {advice}"] if advice else [])

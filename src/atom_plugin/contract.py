@@ -144,3 +144,7 @@ class TensorParallelGroup:
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's [rows, columns], side by side."""
         return x
+
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Tensor:
+        """As many of `all_gather`'s columns as `out` has, which it returns."""
+        return out.copy_(self.all_gather(x)[:, : out.shape[1]])

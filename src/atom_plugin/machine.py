@@ -9,15 +9,15 @@ from pathlib import Path
 
 import psutil
 
-_ROOT = Path("/")
+from atom_plugin.topology import ROOT, count_cores, nodes_of
 
 
-def usable_cores(root: Path = _ROOT) -> int:
-    """The affinity mask, cut down to the container's CPU quota. OMP_NUM_THREADS overrides both."""
+def usable_cores(root: Path = ROOT) -> int:
+    """The affinity mask's physical cores, up to the CPU quota. OMP_NUM_THREADS overrides both."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) > 0:
         return int(asked)
-    cores = len(os.sched_getaffinity(0))
+    cores = count_cores(os.sched_getaffinity(0), root)
     for group in _cgroups(root, "cpu"):
         quota = _words(group / "cpu.max") or (
             _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -28,13 +28,16 @@ def usable_cores(root: Path = _ROOT) -> int:
     return cores
 
 
-def keep_to_share(rank: int, ranks: int) -> None:
+def keep_to_share(rank: int, ranks: int, root: Path = ROOT) -> None:
     """Confine this thread, and those it starts, to one rank's cores. Its memory will follow."""
     if ranks > 1:
-        cores = cores_of_rank(rank, ranks, os.sched_getaffinity(0))
-        threads = min(len(cores), max(usable_cores() // ranks, 1))  # a quota covers all the ranks
+        allowed = os.sched_getaffinity(0)
+        cpus = cores_of_rank(rank, ranks, allowed, root)
+        threads, usable = count_cores(cpus, root), usable_cores(root)
+        if usable < count_cores(allowed, root):  # a quota covers all the ranks
+            threads = min(threads, max(usable // ranks, 1))
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(0, cpus)
 
 
 def demote_threads(name: str) -> None:
@@ -45,31 +48,21 @@ def demote_threads(name: str) -> None:
                 os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
-def cores_of_rank(rank: int, ranks: int, allowed: set[int], root: Path = _ROOT) -> list[int]:
-    """Whole NUMA nodes, or else an equal part of one, with a core's hardware threads together."""
-    system = root / "sys/devices/system"
-    listed = (_cpu_list(node / "cpulist") & allowed for node in system.glob("node/node[0-9]*"))
-    nodes = sorted(filter(None, listed), key=min) or [allowed]
+def cores_of_rank(rank: int, ranks: int, allowed: set[int], root: Path = ROOT) -> list[int]:
+    """The CPUs of whole NUMA nodes, or else of an equal part of one node's cores."""
+    nodes = nodes_of(allowed, root)
     first, end = (len(nodes) * each // ranks for each in (rank, rank + 1))
     if ranks <= len(nodes):
-        return sorted(set().union(*nodes[first:end]))
-
-    def physical(cpu: int) -> tuple[int, int]:
-        siblings = _cpu_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
-        return min(siblings, default=cpu), cpu
-
-    cores = sorted(nodes[first], key=physical)
+        return sorted(cpu for node in nodes[first:end] for cpu in node.cpus)
     sharing = [each for each in range(ranks) if len(nodes) * each // ranks == first]
-    low, high = (len(cores) * (sharing.index(rank) + i) // len(sharing) for i in (0, 1))
-    return cores[low : max(high, low + 1)]
+    parts = nodes[first].cores
+    if len(parts) < len(sharing):
+        parts = [(cpu,) for cpu in nodes[first].cpus]
+    low, high = (len(parts) * (sharing.index(rank) + i) // len(sharing) for i in (0, 1))
+    return [cpu for part in parts[low : max(high, low + 1)] for cpu in part]
 
 
-def _cpu_list(path: Path) -> set[int]:
-    spans = (part.split("-") for word in _words(path) for part in word.split(","))
-    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
-
-
-def free_memory(root: Path = _ROOT) -> int:
+def free_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken without swapping or meeting a container's limit."""
     free = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):

@@ -44,6 +44,7 @@ def test_two_ranks_repeat_themselves(tmp_path, cache):
         *(speculation.flags("mtp", drafts=2) if cache == "fp8" else ()),
     )
     with pressured(tmp_path, dtype="bfloat16", args=args, env=speculation.ALWAYS_DRAFT) as server:
+        assert "atom: the ranks sum through shared memory" in server.log
         assert server.active["speculation"] == ("mtp" if cache == "fp8" else "none")
         check_repeats(server, checks.prompt(420))
         check_preemption_changes_nothing(server)

@@ -19,12 +19,19 @@ void pool_leave(void) {}
 
 i64 pool_threads(void) { return threads; }
 
+pthread_t pool_worker(i64 number) {
+    (void)number;
+    return pthread_self();
+}
+
 void pool_run(Task task, const void *job, i64 count) {
     (void)task, (void)job;
     if (count && jobs < MOST_JOBS) tasks[jobs++] = count;
 }
 
 void pool_expect(const char *memory, i64 bytes) { (void)memory, (void)bytes; }
+
+bool pool_fetch_expected(void) { return false; }
 
 void *pool_workspace(i64 bytes) {
     static void *memory;

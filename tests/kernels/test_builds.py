@@ -1,6 +1,7 @@
-"""The C under AddressSanitizer, and on CPUs that this machine is not."""
+"""The C under sanitizers, and on CPUs that this machine is not."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu import abi
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from tests.kernels.backends import build
+from tests.kernels.backends import SOURCES, build
 
 HERE = Path(__file__).parent
 
@@ -57,7 +58,24 @@ def test_a_misspelt_field_is_an_error():
 def test_under_address_sanitizer():
     library = build("-O1", "-DEMULATE_BF16", "-fsanitize=address")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    run_tests_on(library, "not fork", LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+    run_tests_on(
+        library,
+        "not fork",
+        HERE / "test_ranks.py",
+        LD_PRELOAD=runtime,
+        ASAN_OPTIONS="detect_leaks=0",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_the_pool_and_the_collectives_under_thread_sanitizer(tmp_path, ranks):
+    library, program = build("-O0", "-fsanitize=thread"), tmp_path / "races"
+    command = ["gcc", "-fsanitize=thread", "-O1", "-I", SOURCES, HERE / "races.c", "-o", program]
+    subprocess.run(command, check=True)
+    copies = [shutil.copy(library, tmp_path / f"{rank}.so") for rank in range(ranks)]
+    run = subprocess.run([program, *copies], text=True, capture_output=True)
+    assert run.returncode == 0, run.stdout + run.stderr[:6000]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -26,6 +27,8 @@ from tests.kernels.test_ops import (
     random_logits,
     sampling,
 )
+from tests.models.families import save
+from tests.runner import Runner
 
 CPU = torch.device("cpu")
 
@@ -277,6 +280,66 @@ def test_an_index_out_of_range_is_an_error(field, value, cause):
         s.op.run(torch.empty_like(s.q), s.q, s.cache, s.plan)
 
 
+def test_each_replay_checks_the_block_ids_anew():
+    backend = cpu_backend("portable")
+    s = Sequence(backend, AttentionSpec(2, 1, 32, 0.2, torch.float32), 20)
+    s.write()
+    out = torch.empty_like(s.q)
+    replay = backend.record(lambda: [s.op.run(out, s.q, s.cache, s.plan) for _ in range(2)])
+    replay()
+    s.batch.block_table[0, 1] = 10**6  # in place, and the plan is not told
+    with pytest.raises(ValueError, match="block is outside"):
+        replay()
+
+
+@pytest.mark.parametrize("differs", ["window", "cache", "block size", "rows", "plan"])
+def test_one_layers_check_does_not_cover_another_kind(differs):
+    backend, spec = cpu_backend("portable"), AttentionSpec(2, 1, 32, 0.2, torch.float32, 4)
+    op, memory, q = backend.attention(spec), torch.zeros(4, 1, 16, 64), normal(1, 64)
+
+    def planned(table):
+        batch, _ = paged_cases.paged_batch([(30, 1)], paged_cases.VLLM_PAGING, CPU)
+        batch.block_table = torch.tensor([table])
+        (plan := op.new_plan(Limits(1, 1, 32))).update(batch)
+        return plan
+
+    plan = planned([-1, 3])  # The first block has left the window.
+    other_op, other_q, other_memory, other_plan = {
+        "window": (backend.attention(replace(spec, sliding_window=None)), q, memory, plan),
+        "cache": (op, q, memory[:3], plan),
+        "block size": (op, q, memory[:, :, :8], plan),
+        "rows": (op, q[:0], memory, plan),
+        "plan": (op, q, memory, planned([0, 4])),
+    }[differs]
+
+    def first():
+        op.run(q, q, KVCache.within(memory, spec), plan)
+
+    def both():
+        first()
+        other_op.run(other_q, other_q, KVCache.within(other_memory, spec), other_plan)
+
+    first()
+    with pytest.raises(ValueError, match=r"outside|longer than"):
+        backend.record(both)()
+
+
+@each_dtype
+def test_copy_add_and_scale_equal_torchs(backend, dtype):
+    x, scales = normal(20, 3, 50, dtype=dtype)[..., 5:42], normal(20, 1)
+    s = Sequence(backend, AttentionSpec(2, 1, 32, 0.2, dtype), 20)
+    s.batch.positions = s.batch.positions.flip(0)
+    s.plan.update(s.batch)
+    found, wanted = (normal(20, 3, 40, dtype=dtype) for _ in range(2))
+    for each, out in ((backend, found), (REFERENCE, wanted)):
+        each.copy(out[..., 3:], x)
+        each.add(out[:, 1, :37], x[:, 2])
+        each.scale_by_position(out[:, 0, :35], scales, s.plan)
+    assert torch.equal(found, wanted)
+    with pytest.raises(ValueError, match="a position has no scale"):
+        backend.scale_by_position(found[:, 0], scales[:19], s.plan)
+
+
 @pytest.mark.parametrize("token", [-1, 10])
 def test_a_token_outside_the_vocabulary_is_an_error(token):
     vocabulary = cpu_backend("portable").vocabulary(normal(10, 8))
@@ -342,3 +405,35 @@ def test_only_the_threads_in_use_wake():
             if woken >= threads - 1:
                 break
         assert woken == threads - 1
+
+
+def sleeps_once_all_are_asleep():
+    for _ in range(3000):
+        before = sleeps_of_each_worker()
+        is_idle = all(psutil.Process(each).status() == psutil.STATUS_SLEEPING for each in before)
+        if is_idle and before == sleeps_of_each_worker():
+            return before
+        time.sleep(0.01)
+    raise AssertionError("a worker never sleeps")
+
+
+def test_a_job_wakes_a_thread_for_each_task_but_the_callers():
+    backend, x = CpuBackend(), torch.ones(800, 8)
+    backend.library.threads = 64
+    backend.copy(torch.empty_like(x), x)
+    before = sleeps_once_all_are_asleep()
+    for tasks in (1, 2, 7, 50, 100):
+        backend.copy(torch.empty(8 * tasks, 8), x[: 8 * tasks])  # eight rows are a task
+        after = sleeps_once_all_are_asleep()
+        assert len(after - before) == min(tasks, 64) - 1
+        before = after
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("glm_moe_dsa", marks=pytest.mark.slow)])
+def test_a_model_has_the_same_bits_on_64_threads(tmp_path, family):
+    backend, tokens = CpuBackend(), list(range(5, 205))
+    runner = Runner(save(tmp_path, family), backend, torch.bfloat16)
+    backend.library.threads = 1
+    wanted = runner.logits(tokens)
+    backend.library.threads = 64
+    assert torch.equal(runner.logits(tokens, chunk=199), wanted)

@@ -10,8 +10,9 @@ from atom_plugin.contract import Limits
 from atom_plugin.hosts import report
 from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.seams import Host
-from atom_plugin.hosts.tensor_parallel import HostTensorParallelGroup
+from atom_plugin.hosts.tensor_parallel import advise_on_size, fastest_group
 from atom_plugin.kernels import selection
+from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.layers.state import Provider, State
 from atom_plugin.models.loading import Source, load_model
 from atom_plugin.models.model import Model
@@ -39,7 +40,7 @@ class HostedModel(torch.nn.Module):
         cache_dir: str | None = None,
     ) -> None:
         """`tp_group` is the host's own."""
-        group, fp8_cache = HostTensorParallelGroup(tp_group), kv_dtype in FP8_CACHES
+        group, fp8_cache = fastest_group(tp_group), kv_dtype in FP8_CACHES
         part = target_part(speculation, source.fields)
         draft = draft_source(speculation, cache_dir)  # first, since it may be refused
         self.decoder = load_model(
@@ -83,4 +84,8 @@ def verify_and_announce(
         scheduler = parts["scheduler"][0].__name__
         speculation = speculator.method if speculator else "none"
         ranks = tp_group.world_size
+        if decoder and isinstance(backend := selection.backend(), CpuBackend):
+            advise_on_size(
+                model_config.hf_text_config, ranks, backend.library.threads, backend.nodes
+            )
         report.announce_model(host, scheduler, decoder, model_config.dtype, ranks, speculation)

@@ -1,5 +1,7 @@
-"""Tensor parallelism over a host's own process group."""
+"""Tensor parallelism over a host's own process group, or on a CPU through shared memory."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,11 +9,15 @@ from torch import Tensor
 
 from atom_plugin import machine
 from atom_plugin.contract import AllReduceNorm, TensorParallelGroup
+from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.kernels import selection
+from atom_plugin.kernels.cpu.backend import CpuBackend
+from atom_plugin.kernels.cpu.ranks import SharedMemoryGroup
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.log import logger
+from atom_plugin.topology import Node
 from atom_plugin.weights.sharding import check_split
 
 
@@ -66,10 +72,55 @@ class HostTensorParallelGroup(TensorParallelGroup):
         return parts
 
 
+def fastest_group(group: Any) -> TensorParallelGroup:
+    """For the ranks of the host's `group`, all of which must ask."""
+    hosts, backend = HostTensorParallelGroup(group), selection.backend()
+    if hosts.size == 1 or not isinstance(backend, CpuBackend):
+        return hosts
+    # The host has given gloo its own timeout flag, which thus keeps its meaning.
+    timeout = group.cpu_group._get_backend(backend.device).options._timeout
+    try:
+        shared = SharedMemoryGroup(backend.library, hosts, timeout.total_seconds())
+    except Unsupported as reason:
+        logger.warning("atom: the ranks sum over gloo, which is slower, because %s", reason)
+        return hosts
+    if hosts.rank == 0:
+        logger.info("atom: the ranks sum through shared memory")
+    return shared
+
+
+def size_for_nodes(hf_config: Any, size: int, nodes_each: int) -> int:
+    """The largest size that gives each rank whole NUMA nodes, if today's have `nodes_each`."""
+    for factor in range(nodes_each, 1, -1):
+        if nodes_each % factor == 0:
+            with contextlib.suppress(AtomError):
+                _check_heads(hf_config, size * factor)
+                return size * factor
+    return size
+
+
+def advise_on_size(hf_config: Any, size: int, threads: int, nodes: Sequence[Node]) -> None:
+    """`threads` and `nodes` are one rank's."""
+    if len(nodes) == 1 or threads <= max(len(node.cores) for node in nodes):
+        return
+    if (better := size_for_nodes(hf_config, size, len(nodes))) > size:
+        logger.info(
+            "atom: a rank's %d threads span %d NUMA nodes. Ranks that keep their weights, KV cache"
+            " and threads within fewer should be faster: pass --tensor-parallel-size %d",
+            threads,
+            len(nodes),
+            better,
+        )
+
+
 def check_size(hf_config: Any, size: int, flag: str) -> None:
     """Refuse a tensor-parallel size before any process is started for it."""
     if size == 1:
         return
     refuse({Feature.TENSOR_PARALLEL: not is_ours(hf_config) and flag})
+    _check_heads(hf_config, size)
+
+
+def _check_heads(hf_config: Any, size: int) -> None:
     heads = hf_config.num_attention_heads
     check_split(heads, getattr(hf_config, "num_key_value_heads", None) or heads, size)

@@ -123,6 +123,11 @@ class Norm(Protocol):
         """
 
 
+class QkNorm(Protocol):
+    def __call__(self, q: Tensor, k: Tensor) -> None:
+        """Normalise both in place."""
+
+
 class Linear(Protocol):
     def __call__(self, out: Tensor, x: Tensor) -> None:
         """Project x."""
@@ -264,6 +269,12 @@ class Backend:
         """An RMS norm of whole rows that `linear` reads next, and so may quantise for it too."""
         return self.norm(weight, eps)
 
+    def qk_norm_across_ranks(
+        self, tp_group: TensorParallelGroup, q_gain: Tensor, k_gain: Tensor, eps: float
+    ) -> QkNorm:
+        """RMS norms of a q and a k of which each rank has an equal part, and that part's gain."""
+        raise Unsupported("no such op")
+
     def linear(self, projection: Projection) -> Linear:
         raise Unsupported("no such op")
 
@@ -325,3 +336,7 @@ class Backend:
 
     def add(self, out: Tensor, x: Tensor) -> None:
         self.between_ops(functools.partial(out.add_, x))
+
+    def scale_by_position(self, x: Tensor, scales: Tensor, plan: Plan) -> None:
+        """Multiply each token by its row of `scales`, which is fp32 [positions, 1]."""
+        self.between_ops(lambda: x.mul_(scales[plan.positions[: len(x)]]))

@@ -1,15 +1,13 @@
 """Grouped-query attention (GQA) with rotary position embeddings (RoPE)."""
 
 import dataclasses
-import functools
 
 import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels.interface import Plan
+from atom_plugin.kernels.interface import QkNorm
 from atom_plugin.layers.builder import Builder
-from atom_plugin.layers.qk_norm import QkNorm
 from atom_plugin.layers.state import PagedKV
 from atom_plugin.weights.sharding import head_features
 
@@ -69,10 +67,6 @@ class GroupedQueryAttention:
             self._qk_norm(q, k)
         self._kv.kernel.rotate_and_cache(q, k, v, self._cos_sin, cache, plan)
         if self._query_scales is not None:
-            self._backend.between_ops(functools.partial(_scale, q, self._query_scales, plan))
+            self._backend.scale_by_position(q, self._query_scales, plan)
         self._kv.kernel.run(attended, q, cache, plan)
         self._o_proj(out, attended)
-
-
-def _scale(q: Tensor, scales: Tensor, plan: Plan) -> None:
-    q.mul_(scales[plan.positions[: len(q)]])

@@ -1,18 +1,15 @@
 """RMS norms of the queries and keys: of each head, or of all heads as one."""
 
+import contextlib
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
-from atom_plugin.kernels.interface import Norm
+from atom_plugin.kernels.interface import Norm, QkNorm, Unsupported
 from atom_plugin.layers.builder import Builder
 from atom_plugin.weights.sharding import head_features
-
-QkNorm = Callable[[Tensor, Tensor], None]
-"""Normalises q and k in place."""
 
 
 def qk_norm(q_norm: Norm, k_norm: Norm) -> QkNorm:
@@ -32,6 +29,8 @@ def qk_norm_across_heads(build: Builder, name: str, spec: AttentionSpec, eps: fl
     gains = checkpoint.load(q_gain), checkpoint.load(k_gain)
     if tp_group.size == 1:
         return qk_norm(build.backend.norm(gains[0], eps), build.backend.norm(gains[1], eps))
+    with contextlib.suppress(Unsupported):
+        return build.backend.qk_norm_across_ranks(tp_group, *gains, eps)
     # torch's order of summing may depend on the batch. In fp64 that does not reach fp32's bits.
     wide = torch.float64 if build.backend.device.type == "cpu" else torch.float32
 

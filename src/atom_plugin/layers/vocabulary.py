@@ -29,7 +29,7 @@ class LmHead:
             return out
         own = out.new_empty((len(out), -(-self._vocab_size // self._tp_group.size)))
         self._table.logits(own, hidden)
-        return out.copy_(self._tp_group.all_gather(own)[:, : self._vocab_size])
+        return self._tp_group.all_gather_into(out, own)
 
 
 def own_rows(head: Weight, tp_group: TensorParallelGroup) -> Weight:

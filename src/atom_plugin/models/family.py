@@ -7,11 +7,12 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec
 from atom_plugin.errors import ConfigError
+from atom_plugin.kernels.interface import QkNorm
 from atom_plugin.layers.attention import GroupedQueryAttention
 from atom_plugin.layers.block import Attention, Block, Layer, TransformerBlock
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.norm import RmsNorm
-from atom_plugin.layers.qk_norm import QkNorm, qk_norm
+from atom_plugin.layers.qk_norm import qk_norm
 from atom_plugin.layers.rope import cos_sin_table
 from atom_plugin.models.config import Config
 

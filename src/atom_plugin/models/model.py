@@ -13,8 +13,8 @@ from atom_plugin.layers.state import Provider, State, bind
 from atom_plugin.layers.vocabulary import EmbeddingAndHead
 from atom_plugin.models.family import Family
 
-# Steps up to this size are recorded and replayed. In larger ones Python's share is negligible.
-_LARGEST_RECORDED = 128
+# A larger step's recording is not kept: its size seldom recurs, and Python's share is negligible.
+_LARGEST_KEPT = 128
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,12 @@ class Model:
                 residual.mul_(self.family.embedding_scale)
         else:
             residual.copy_(inputs)
-        if tokens > _LARGEST_RECORDED:
-            self._run_blocks(tokens)
-        else:
-            if tokens not in self._recorded:
-                step = functools.partial(self._run_blocks, tokens)
-                self._recorded[tokens] = self.build.backend.record(step)
-            self._recorded[tokens]()
+        replay = self._recorded.get(tokens)
+        if replay is None:
+            replay = self.build.backend.record(functools.partial(self._run_blocks, tokens))
+            if tokens <= _LARGEST_KEPT:
+                self._recorded[tokens] = replay
+        replay()
         return self.output(tokens)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """csrc/abi.h, field for field, and the checks that a tensor passes before its pointer crosses."""
 
-from ctypes import Structure, c_double, c_int64, c_void_p, sizeof
+from collections.abc import Iterable
+from ctypes import Structure, c_double, c_int64, c_uint64, c_void_p, sizeof
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ELEMENTS = {Element.FP8: 3, Element.INT8: 4, Element.FP4: 5, Element.INT4: 6}
 PANEL, UNIT, CHUNK, MAX_SPAN = 16, 32, 32, 256
 MAX_HEAD_DIM, MAX_INDEX_HEADS, MAX_EXPERTS = 576, 128, 1024
+MAX_IDS = 4096
 
 
 def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
@@ -166,6 +168,68 @@ class Sample(Structure):
     )
 
 
+class Copy(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("dtype tokens heads width adds", c_int64), ("x out", Rows), ("x_step out_step", c_int64)
+    )
+
+
+class ScaleByPosition(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("dtype tokens width positions", c_int64), ("x scales", Rows), ("step", c_void_p)
+    )
+
+
+class Ranks(Structure):
+    """As a call of its own, it joins them."""
+
+    __slots__ = ()
+    _fields_ = _fields(
+        ("rank size file bytes_each", c_int64), ("memory", c_void_p), ("timeout", c_double)
+    )
+
+
+class AllReduce(Structure):
+    __slots__ = ()
+    _fields_ = _fields(("ranks", Ranks), ("dtype count", c_int64), ("x", c_void_p))
+
+
+class AllGather(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("ranks", Ranks), ("rows row_bytes out_row_bytes", c_int64), ("x", c_void_p), ("out", Rows)
+    )
+
+
+class NormPart(Structure):
+    __slots__ = ()
+    _fields_ = _fields(("width", c_int64), ("weight", c_void_p), ("x", Rows))
+
+
+class NormAcrossRanks(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("ranks", Ranks), ("dtype tokens", c_int64), ("eps", c_double), ("q k", NormPart)
+    )
+
+
+class IdSet(Structure):
+    __slots__ = ()
+    _fields_ = _fields(("words", c_uint64 * (MAX_IDS // 64)))
+
+
+class PinThreads(Structure):
+    __slots__ = ()
+    _fields_ = _fields(("threads", c_int64), ("cpus", c_void_p))
+
+
+class PlaceMemory(Structure):
+    __slots__ = ()
+    _fields_ = _fields(("memory", c_void_p), ("bytes interleaves", c_int64), ("nodes", IdSet))
+
+
 class Call(Structure):
     __slots__ = ()
     _fields_ = _fields(("op", c_int64), ("arguments", c_void_p))
@@ -184,6 +248,14 @@ _ORDER = (
     Select,
     LogSoftmax,
     Sample,
+    Copy,
+    ScaleByPosition,
+    Ranks,
+    AllReduce,
+    AllGather,
+    NormAcrossRanks,
+    PinThreads,
+    PlaceMemory,
 )
 OPS: dict[type, int] = {arguments: op for op, arguments in enumerate(_ORDER)}
 
@@ -213,6 +285,18 @@ def pointer(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     if tensor.stride(-1) != 1 and shape[-1] > 1 and tensor.numel():
         raise ValueError(f"the last dimension of {name} must be dense")
     return tensor.data_ptr()
+
+
+def dense(name: str, tensor: Tensor) -> int:
+    """The address of a tensor that is read as one run of elements."""
+    if not (tensor.is_contiguous() and tensor.is_cpu):
+        raise ValueError(f"{name} must be contiguous, and on the CPU")
+    return tensor.data_ptr()
+
+
+def id_set(ids: Iterable[int]) -> IdSet:
+    bits = sum(1 << each for each in set(ids))
+    return IdSet.from_buffer_copy(bits.to_bytes(sizeof(IdSet), "little"))
 
 
 def rows(name: str, tensor: Tensor | None, dtype: torch.dtype, count: int, width: int) -> Rows:

@@ -37,6 +37,13 @@ class _Plan:
         self._pointed_to = batch.query_start, batch.seq_lens, batch.positions, batch.slots, table
 
 
+def step_of(plan: interface.Plan) -> int:
+    """The address at which a recorded call finds each step."""
+    if not isinstance(plan, _Plan):
+        raise TypeError("the plan belongs to another back end")
+    return ctypes.addressof(plan.step)
+
+
 class Attention:
     def __init__(self, library: Library, spec: AttentionSpec, sinks: Tensor | None) -> None:
         abi.supported(spec.dtype)
@@ -123,8 +130,6 @@ class Attention:
         return abi.rows(name, tensor, self._spec.dtype, tokens, heads * self._spec.head_dim)
 
     def _layer(self, cache: KVCache, plan: interface.Plan) -> abi.Layer:
-        if not isinstance(plan, _Plan):
-            raise TypeError("the plan belongs to another back end")
         spec = self._spec
         blocks, _, block_size, _ = cache.keys.shape
         shape, dtype = (blocks, spec.kv_heads, block_size), abi.DTYPES[spec.dtype]
@@ -147,6 +152,6 @@ class Attention:
             values=abi.pages(
                 "the value cache", cache.values, spec.cache_dtype, *shape, spec.value_dim
             ),
-            step=ctypes.addressof(plan.step),
+            step=step_of(plan),
             soft_cap=spec.soft_cap or 0,
         )

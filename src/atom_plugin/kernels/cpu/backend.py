@@ -1,20 +1,23 @@
 """The `cpu` back end: each op checks its tensors, and hands their addresses to the library."""
 
 import functools
+import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from atom_plugin import machine
+from atom_plugin import machine, topology
 from atom_plugin.contract import AttentionSpec, TensorParallelGroup
 from atom_plugin.kernels import interface
-from atom_plugin.kernels.cpu import abi
+from atom_plugin.kernels.cpu import abi, elementwise
 from atom_plugin.kernels.cpu.attention import Attention
 from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.cpu.moe import Experts, Router
 from atom_plugin.kernels.cpu.packed import Packed
+from atom_plugin.kernels.cpu.placement import Placement
+from atom_plugin.kernels.cpu.ranks import SharedMemoryGroup
 from atom_plugin.kernels.cpu.sampler import Sampler
 from atom_plugin.kernels.interface import (
     SILU,
@@ -34,7 +37,10 @@ class CpuBackend(interface.Backend):
     def __init__(self, isa: str | None = None, library_path: str | None = None) -> None:
         self.library = Library(isa, machine.usable_cores(), library_path)
         self.isa = self.library.isa
-        self._arena = Arena()
+        self.nodes = topology.nodes_of(os.sched_getaffinity(0))
+        placement = Placement(self.library, self.nodes)
+        self._arena = Arena(placement.near_readers)
+        self._experts_arena = Arena(placement.interleave)
 
     def norm(
         self, weight: Tensor, eps: float, bias: Tensor | None = None, weight_offset: float = 0.0
@@ -85,7 +91,7 @@ class CpuBackend(interface.Backend):
         return Router(self.library, self._arena, projection, routing)
 
     def experts(self, weights: ExpertWeights) -> interface.Experts:
-        return Experts(self.library, self._arena, weights)
+        return Experts(self.library, self._experts_arena, weights)
 
     def vocabulary(
         self, table: Weight, logit_scale: float = 1.0, soft_cap: float | None = None
@@ -112,5 +118,23 @@ class CpuBackend(interface.Backend):
         self.library.between_ops(call)
 
     def all_reduce(self, tp_group: TensorParallelGroup, x: Tensor) -> Tensor:
+        if isinstance(tp_group, SharedMemoryGroup):
+            return tp_group.all_reduce(x)
         self.between_ops(functools.partial(tp_group.all_reduce, x))
         return x
+
+    def qk_norm_across_ranks(
+        self, tp_group: TensorParallelGroup, q_gain: Tensor, k_gain: Tensor, eps: float
+    ) -> interface.QkNorm:
+        if not isinstance(tp_group, SharedMemoryGroup):
+            raise Unsupported("the ranks share no memory")
+        return tp_group.qk_norm(q_gain, k_gain, eps)
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        self.library.call(elementwise.copy(out, x, adds=False))
+
+    def add(self, out: Tensor, x: Tensor) -> None:
+        self.library.call(elementwise.copy(out, x, adds=True))
+
+    def scale_by_position(self, x: Tensor, scales: Tensor, plan: interface.Plan) -> None:
+        self.library.call(elementwise.scale_by_position(x, scales, plan))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,7 +27,9 @@ def mapped_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 class Arena:
     """Lays tensors end to end, so that those smaller than a huge page share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[Tensor], None]) -> None:
+        """`place` chooses a tensor's NUMA nodes, before it is written."""
+        self._place = place
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -35,4 +37,5 @@ class Arena:
         if size > len(self._free):
             self._free = mapped_zeros([max(size, _ARENA_CHUNK)], torch.uint8)
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        self._place(taken)
         return taken.view(dtype).view(*shape)

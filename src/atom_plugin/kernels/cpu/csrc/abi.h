@@ -9,7 +9,9 @@ typedef const char *Error;  // NULL is success
 enum { F32, BF16, F16, FP8, INT8, FP4, INT4 };
 enum {
     PACK, EMBED, LINEAR, HEAD_LINEAR, NORM, ROUTE, EXPERTS,
-    ROTATE_AND_CACHE, ATTEND, SELECT, LOG_SOFTMAX, SAMPLE, OPS
+    ROTATE_AND_CACHE, ATTEND, SELECT, LOG_SOFTMAX, SAMPLE,
+    COPY, SCALE_BY_POSITION, JOIN_RANKS, ALL_REDUCE, ALL_GATHER, NORM_ACROSS_RANKS,
+    PIN_THREADS, PLACE_MEMORY, OPS
 };
 
 // Weights are packed in panels of PANEL outputs, each one stream over all the inputs.
@@ -150,6 +152,68 @@ typedef struct {
     const i64 *top_k, *seeds, *positions;
     i64 *tokens;
 } Sample;
+
+typedef struct {
+    i64 dtype, tokens, heads, width, adds;
+    Rows x, out;
+    i64 x_step, out_step;  // from one head to the next
+} Copy;
+
+typedef struct {
+    i64 dtype, tokens, width, positions;
+    Rows x, scales;  // one fp32 scale for each position
+    const Step *step;
+} ScaleByPosition;
+
+// The processes that share a model, and a file that all of them have mapped.
+typedef struct {
+    i64 rank, size, file, bytes_each;  // the last in whole pages
+    char *memory;
+    double timeout;  // seconds
+} Ranks;
+
+typedef struct {
+    Ranks ranks;
+    i64 dtype, count;
+    char *x;
+} AllReduce;
+
+typedef struct {
+    Ranks ranks;
+    i64 rows, row_bytes, out_row_bytes;  // columns that `out` has no room for are dropped
+    const char *x;
+    Rows out;
+} AllGather;
+
+typedef struct {
+    i64 width;
+    const void *weight;
+    Rows x;
+} NormPart;
+
+typedef struct {
+    Ranks ranks;
+    i64 dtype, tokens;
+    double eps;
+    NormPart q, k;
+} NormAcrossRanks;
+
+// CPUs or NUMA nodes, a bit for each.
+enum { MAX_IDS = 4096 };
+typedef struct {
+    uint64_t words[MAX_IDS / 64];
+} IdSet;
+
+typedef struct {
+    i64 threads;
+    const IdSet *cpus;  // for each thread
+} PinThreads;
+
+typedef struct {
+    void *memory;  // whole pages, not yet written
+    i64 bytes, interleaves;
+    IdSet nodes;
+} PlaceMemory;
 
 typedef struct {
     i64 op;

@@ -17,22 +17,14 @@ INLINE i64 rows_alike(const Layer *layer, Sequence sequence) {
     return (layer->index_topk ? 1 : sequence.tokens) * layer->heads / layer->kv_heads;
 }
 
-static Error check_and_count_groups(const Attend *call, i64 *count) {
-    const Layer *layer = &call->layer;
+static i64 count_groups(const Layer *layer) {
+    i64 count = 0;
     for (i64 s = 0; s < layer->step->sequences; s++) {
         Sequence sequence = sequence_at(layer->step, s);
-        Error error = check_sequence(layer, sequence, call->tokens);
-        if (error) return error;
-        if (!sequence.tokens) continue;
-        Range keys = {visible_from(layer, sequence.cached).first,
-                      visible_from(layer, sequence.cached + sequence.tokens - 1).end};
-        error = layer->index_topk ? check_selected(layer, s, sequence, call->selected)
-                                  : check_blocks(layer, s, keys);
-        if (error) return error;
         i64 groups = ceil_div(rows_alike(layer, sequence), GROUP_ROWS) * layer->kv_heads;
-        *count += groups * (layer->index_topk ? sequence.tokens : 1);
+        count += groups * (layer->index_topk ? sequence.tokens : 1);
     }
-    return NULL;
+    return count;
 }
 
 static void list_groups(const Layer *layer, Group *groups) {
@@ -80,9 +72,11 @@ static void mend_if_poisoned(const void *data, i64 index) {
 static Error attend(const void *arguments) {
     const Attend *call = arguments;
     const Layer *layer = &call->layer;
-    i64 count = 0;
-    Error error = check_and_count_groups(call, &count);
-    if (error || !count) return error;
+    Error error = check_step(layer, call->tokens, layer->index_topk ? 0 : layer->sliding_window);
+    if (!error && layer->index_topk) error = check_selected(layer, call->selected);
+    if (error) return error;
+    const i64 count = count_groups(layer);
+    if (!count) return NULL;
 
     Attention job = {.call = call, .heads_per_kv = layer->heads / layer->kv_heads,
                      .features = round_up(layer->value_dim, CHUNK)};

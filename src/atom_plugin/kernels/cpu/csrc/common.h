@@ -1,5 +1,6 @@
 // Small scalar helpers.
 #pragma once
+#include "pool.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")

@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "pool.h"
+#include "step.h"
 
 extern const Op avx512_bf16_ops[], avx512_ops[], avx2_ops[], portable_ops[];
 
@@ -40,6 +41,14 @@ i64 atom_size_of(i64 op) {
         [SELECT] = sizeof(Select),
         [LOG_SOFTMAX] = sizeof(LogSoftmax),
         [SAMPLE] = sizeof(Sample),
+        [COPY] = sizeof(Copy),
+        [SCALE_BY_POSITION] = sizeof(ScaleByPosition),
+        [JOIN_RANKS] = sizeof(Ranks),
+        [ALL_REDUCE] = sizeof(AllReduce),
+        [ALL_GATHER] = sizeof(AllGather),
+        [NORM_ACROSS_RANKS] = sizeof(NormAcrossRanks),
+        [PIN_THREADS] = sizeof(PinThreads),
+        [PLACE_MEMORY] = sizeof(PlaceMemory),
         [OPS] = sizeof(Step),
     };
     return 0 <= op && op <= OPS ? sizes[op] : 0;
@@ -54,6 +63,7 @@ static void expect_next_weights(const Call *call, const Call *end) {
 
 Error atom_run(const Op *tier, i64 threads, const Call *calls, i64 count) {
     Error error = pool_enter(threads);
+    forget_checked_steps();
     for (i64 i = 0; i < count && !error; i++) {
         if (calls[i].op == LINEAR) expect_next_weights(calls + i + 1, calls + count);
         error = tier[calls[i].op](calls[i].arguments);

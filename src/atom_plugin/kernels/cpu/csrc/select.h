@@ -121,12 +121,12 @@ static void finish_wave(Wave *wave) {
 static Error select_keys(const void *arguments) {
     const Select *call = arguments;
     const Layer *layer = &call->layer;
+    Error error = check_step(layer, call->tokens, 0);
+    if (error) return error;
     i64 longest = 0;
     for (i64 s = 0; s < layer->step->sequences; s++) {
         Sequence sequence = sequence_at(layer->step, s);
         const i64 length = sequence.tokens ? sequence.cached + sequence.tokens : 0;
-        Error error = check_sequence(layer, sequence, call->tokens);
-        if (error || (error = check_blocks(layer, s, (Range){0, length}))) return error;
         longest = max(longest, round_up(length, SEGMENT));
     }
     const i64 capacity = max(WAVE_SCORES, longest);

@@ -11,37 +11,12 @@ INLINE Sequence sequence_at(const Step *step, i64 s) {
     return (Sequence){first, tokens, at(step->seq_lens, s) - tokens};
 }
 
-static Error check_sequence(const Layer *layer, Sequence sequence, i64 rows) {
-    if (sequence.first_token < 0 || sequence.tokens < 0 ||
-        sequence.first_token + sequence.tokens > rows)
-        return "a query is outside q";
-    if (!sequence.tokens) return NULL;
-    if (sequence.cached < 0) return "a sequence is shorter than its query";
-    if (sequence.cached + sequence.tokens > layer->step->table_width * layer->block_size)
-        return "a sequence is longer than its block table";
-    return NULL;
-}
+// Checks the sequences against a q of `rows`, and each block in which a token may see a key.
+// `window` is how many keys that is, or 0 for all.
+Error check_step(const Layer *layer, i64 rows, i64 window);
+// After `check_step`.
+Error check_selected(const Layer *layer, Rows selected);
 
-INLINE Error check_blocks(const Layer *layer, i64 s, Range keys) {
-    const i64 end = ceil_div(keys.end, layer->block_size);
-    for (i64 i = keys.first / layer->block_size; i < end; i++) {
-        i64 block = at(layer->step->block_table, s * layer->step->table_step + i);
-        if (block < 0 || block >= layer->blocks) return "a block is outside the cache";
-    }
-    return NULL;
-}
-
-// It looks at no more blocks than keys are selected, so that its cost too is bounded.
-static Error check_selected(const Layer *layer, i64 s, Sequence sequence, Rows selected) {
-    const i64 seq_len = sequence.cached + sequence.tokens;
-    const bool each = sequence.tokens * layer->index_topk < seq_len / layer->block_size;
-    Error error = each ? NULL : check_blocks(layer, s, (Range){0, seq_len});
-    for (i64 t = 0; t < sequence.tokens && !error; t++) {
-        const int32_t *keys = (const int32_t *)row(selected, sequence.first_token + t);
-        for (i64 i = 0; i < min(sequence.cached + t + 1, layer->index_topk) && !error; i++)
-            if (keys[i] < 0 || keys[i] > sequence.cached + t)
-                error = "a selected key is not visible";
-            else if (each) error = check_blocks(layer, s, (Range){keys[i], keys[i] + 1});
-    }
-    return error;
-}
+// Layers alike are checked only once in a run of calls, during which no op writes a step's indices.
+// The host may rewrite them before the next run, so each starts with this.
+void forget_checked_steps(void);

@@ -9,7 +9,9 @@
 #include <string.h>
 
 #include "abi.h"
+#include "placement.h"
 #include "pool.h"
+#include "ranks.h"
 
 #if defined(EMULATE_AVX512) && LANES == 16  // for the tests, on a machine without it
 #undef TARGET
@@ -26,10 +28,13 @@ PRAGMA(GCC target(TARGET))
 #endif
 #endif
 
+#include "all_reduce.h"
 #include "attend.h"
+#include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
+#include "norm_across_ranks.h"
 #include "rope.h"
 #include "route.h"
 #include "sampling.h"
@@ -53,4 +58,12 @@ const Op TIER[OPS] = {
     [SELECT] = select_keys,
     [LOG_SOFTMAX] = log_softmax,
     [SAMPLE] = sample,
+    [COPY] = copy_or_add,
+    [SCALE_BY_POSITION] = scale_by_position,
+    [JOIN_RANKS] = join_ranks,
+    [ALL_REDUCE] = all_reduce,
+    [ALL_GATHER] = all_gather,
+    [NORM_ACROSS_RANKS] = norm_across_ranks,
+    [PIN_THREADS] = pin_threads,
+    [PLACE_MEMORY] = place_memory,
 };
