@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from atom_plugin import machine
-from atom_plugin.hosts import tensor_parallel
+from atom_plugin.hosts import report, tensor_parallel
 from atom_plugin.topology import Node, nodes_of
 from tests.machines import epyc, fake_root
 
@@ -140,3 +140,22 @@ def test_a_rank_for_each_node_is_advised_where_the_heads_allow(
     tensor_parallel.advise_on_size(config, ranks, threads, [Node(0, [(0,)] * 24)] * nodes)
     flags = [line.partition("pass ")[2] for line in lines]
     assert flags == ([f"--tensor-parallel-size {advice}"] if advice else [])
+
+
+@pytest.mark.parametrize(
+    "variables, cpus, warns",
+    [
+        ({"OMP_PROC_BIND": "true"}, {0}, True),
+        ({"GOMP_CPU_AFFINITY": "0-95", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}, {0}, True),
+        ({"OMP_PROC_BIND": "FALSE"}, {0}, False),
+        ({"OMP_PLACES": "sockets"}, set(range(96)), False),
+        ({"OMP_PLACES": "{0}", "VLLM_CPU_OMP_THREADS_BIND": "0|1"}, {0}, False),
+    ],
+)
+def test_a_process_that_openmp_has_confined_says_so(monkeypatch, variables, cpus, warns):
+    lines = []
+    monkeypatch.setattr(report.logger, "warning", lambda line, *x: lines.append(line % x))
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpus)
+    report.warn_if_openmp_confines()
+    assert [line.split()[1] for line in lines] == (list(variables)[:1] if warns else [])

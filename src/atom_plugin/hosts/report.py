@@ -1,10 +1,12 @@
 """What start-up tells the operator once it has verified what is in use."""
 
+import os
 from typing import TYPE_CHECKING
 
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.seams import Host
 from atom_plugin.log import logger
+from atom_plugin.topology import count_cores
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +47,7 @@ def announce_model(
     threads = torch.get_num_threads()
     if decoder and isinstance(backend, CpuBackend):
         threads = backend.library.threads
+        warn_if_openmp_confines()
     _log_active(
         host,
         backend=backend.name,
@@ -58,6 +61,19 @@ def announce_model(
         threads=threads,
         speculation=speculation,
     )
+
+
+def warn_if_openmp_confines() -> None:
+    """OpenMP binds the thread that imports torch, and every thread and process inherits that."""
+    if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") != "nobind":
+        return  # vLLM has set these variables, to the cores that the operator chose
+    names = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+    given = [name for name in names if os.environ.get(name, "").lower() not in ("", "false")]
+    if given and count_cores(os.sched_getaffinity(0)) == 1:
+        logger.warning(
+            "atom: %s has confined this process to one core. Unset it: we pin our own threads",
+            " or ".join(given),
+        )
 
 
 def warn_of_fallback(architecture: str) -> None:
