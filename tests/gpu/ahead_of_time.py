@@ -33,7 +33,7 @@ from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.quantiser import Quantiser, ScaleLayout
 from atom_plugin.kernels.verify.cases import CODINGS
-from atom_plugin.quantised import Element, Quantised
+from atom_plugin.quantised import Element, InputOrder, Quantised
 
 # Lanes in a wave, and bytes of LDS that a workgroup may have.
 ARCHITECTURES = {"gfx942": (64, 64 << 10), "gfx950": (64, 160 << 10), "gfx1201": (32, 64 << 10)}
@@ -118,24 +118,48 @@ def launch_staging(gpu, dtype):
             op.run(q, q, cache, planned(op, 32))
 
 
+def meta_matrix(coding, dtype, *shape):
+    *outer, inputs = shape
+    columns = coding.stored_columns(inputs)
+    groups = *outer, -(-columns // (coding.group or columns))
+    scales = meta(torch.uint8 if coding.element is Element.FP4 else coding.scale_dtype, *groups)
+    order = InputOrder(meta(torch.int32, *outer[:-1], columns), inputs)
+    weight = Quantised(
+        coding.element,
+        meta(torch.uint8, *outer, columns // coding.element.per_byte),
+        scales,
+        coding.group,
+        dtype,
+        coding.input_quant,
+        input_scales=scales if coding.static else None,
+        zero_points=meta(torch.uint8, *groups) if coding.zero_points else None,
+        input_order=order if coding.reordered else None,
+    )
+    return Projection(weight)
+
+
+def launch_products(gpu, coding, x):
+    backend, (tokens, hidden) = TritonBackend(gpu), x.shape
+    choice = ExpertChoice(x, meta(torch.int32, tokens, 8), meta(torch.float32, tokens, 8))
+    backend.linear(meta_matrix(coding, x.dtype, hidden, hidden))(x, x)
+    gate = meta_matrix(coding, x.dtype, 32, 512, hidden)
+    down = meta_matrix(coding, x.dtype, 32, hidden, 512)
+    backend.experts(ExpertWeights(gate, gate, down))(x, x, choice)
+
+
 def launch_quantised(gpu, dtype):
-    backend, x = TritonBackend(gpu), meta(dtype, 512, 6144)
-    choice = ExpertChoice(x, meta(torch.int32, 512, 8), meta(torch.float32, 512, 8))
-    for name in ("FP8 static", "FP8 blocks", "INT8 per token", "MXFP4"):
-        coding = CODINGS[name]
+    x = meta(dtype, 512, 6144)
+    for name in ("FP8 static", "FP8 blocks", "INT8 per token", "W8A8", "MXFP4"):
+        launch_products(gpu, CODINGS[name], x)
+        launch_quantiser(gpu, CODINGS[name], x)
 
-        def matrix(*shape, coding=coding):
-            *outer, inputs = shape
-            codes = meta(torch.uint8, *outer, inputs // coding.element.per_byte)
-            kind = torch.uint8 if coding.element is Element.FP4 else torch.float32
-            scales = meta(kind, *outer, inputs // (coding.group or inputs))
-            how = coding.group, dtype, coding.input_quant, scales if coding.static else None
-            return Projection(Quantised(coding.element, codes, scales, *how))
 
-        backend.linear(matrix(6144, 6144))(x, x)
-        launch_quantiser(gpu, coding, x)
-        gate, down = matrix(32, 512, 6144), matrix(32, 6144, 512)
-        backend.experts(ExpertWeights(gate, gate, down))(x, x, choice)
+def launch_int4(gpu, dtype):
+    """A prompt's tiles in each coding, and a decode's in the one that needs the most."""
+    for coding in CODINGS.values():
+        if coding.element is Element.INT4:
+            launch_products(gpu, coding, meta(dtype, 512, 6144))
+    launch_products(gpu, CODINGS["INT4 reordered"], meta(dtype, 1, 6144))
 
 
 def launch_quantiser(gpu, coding, x):
@@ -216,6 +240,7 @@ SPECIAL = {
     "expanded": launch_expanded,
     "staging": launch_staging,
     "quantised": launch_quantised,
+    "int4": launch_int4,
 }
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from atom_plugin import cli
@@ -37,7 +39,8 @@ def test_every_op_has_an_error_and_a_time(table, monkeypatch, name):
     }
     assert {row[0] for row in rows} == ops
     for *problem, backend, error, time, result in rows:
-        bound = 2**-9 if name == "cpu" and "INT8" in str(problem) else 1e-5  # see `check_coded`
+        integers = re.search(r"INT[48]|W[48]A8", str(problem))
+        bound = 2**-9 if name == "cpu" and integers else 1e-5  # see `check_coded`
         assert (backend, result) == (name, "ok") and float(error) < bound and float(time) > 0
 
 

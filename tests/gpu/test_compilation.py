@@ -25,6 +25,7 @@ KERNELS = {
     "expanded": {"gather_latents", "attend_expanded"},
     "staging": {"scrub_unused", "stage_queries", "list_slots", "merge_latent"},
     "quantised": {"round_rows", "quantise", "project", "project_pairs"},
+    "int4": {"round_rows", "reorder_rows", "project", "project_pairs"},
 }
 
 

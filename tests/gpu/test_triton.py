@@ -12,7 +12,8 @@ from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels.gpu import INTERPRETER, Gpu
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.verify import cases, paged_cases
-from tests.kernels.test_ops import BATCHES, REFERENCE, Ops, check, random_logits, sampling
+from atom_plugin.quantised import Element, InputQuant
+from tests.kernels.test_ops import BATCHES, CLAMPED, REFERENCE, Ops, check, random_logits, sampling
 
 CPU = torch.device("cpu")
 SPEC = AttentionSpec(4, 2, 32, 0.2, torch.float32)
@@ -29,6 +30,16 @@ def test_the_other_tiles(arch):
     backend, spec = TritonBackend(Gpu(CPU, arch, 4)), AttentionSpec(6, 2, 64, 0.1, torch.bfloat16)
     check(paged_cases.attention, backend, spec.dtype, spec, BATCHES["ragged"])
     check(cases.vocabulary, backend, torch.float32, spec.dtype, 150, 200, 72)
+
+
+def test_int4_is_rounded_before_it_is_reordered():
+    """With a static scale for each expert, and groups that are no power of two."""
+    rounding = InputQuant(Element.INT8)
+    coding = cases.Coding(Element.INT4, 96, rounding, static=True, reordered=True)
+    backend, dtype = TritonBackend(INTERPRETER), torch.float32
+    check(cases.experts, backend, dtype, dtype, 3, 70, 34, 3, 2, CLAMPED, coding=coding)
+    coding = dataclasses.replace(coding, input_quant=InputQuant(Element.INT8, 32), static=False)
+    check(cases.linear, backend, dtype, dtype, 2, 2050, 5, coding=coding)
 
 
 @pytest.mark.parametrize("units", [1, 304])

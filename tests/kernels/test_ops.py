@@ -15,7 +15,6 @@ from atom_plugin.kernels.interface import (
 )
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify import cases, paged_cases
-from atom_plugin.quantised import Element
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 
 REFERENCE = ReferenceBackend()
@@ -59,8 +58,8 @@ def check(case, backend, dtype, *args, **kwargs):
 
 
 def check_coded(case, backend, dtype, *args, coding):
-    """Under INT8 weights a CPU holds inputs in 16-bit integers, so fp32 has only fp16's bound."""
-    narrowed = dtype == torch.float32 and coding.element is Element.INT8 and backend.name == "cpu"
+    """Under integer weights a CPU holds inputs in 16 bits, so fp32 has only fp16's bound."""
+    narrowed = dtype == torch.float32 and coding.has_integer_weights and backend.name == "cpu"
     check(case, backend, torch.float16 if narrowed else dtype, dtype, *args, coding=coding)
 
 
@@ -286,11 +285,12 @@ class Ops:
     @each_coding
     def test_quantised_experts(self, backend, coding):
         """In fp32, where the second rounding is all but sure to go the same way."""
-        if coding.element is Element.INT8 and coding.input_quant:
-            coding = cases.Coding(Element.FP8, None, coding.input_quant)  # see `check_coded`
         check_coded(cases.experts, backend, torch.float32, 9, 160, 96, 4, 2, CLAMPED, coding=coding)
 
-    @pytest.mark.parametrize("coding", ["FP8 blocks", "INT8 weights", "MXFP4 weights"])
+    @pytest.mark.parametrize(
+        "coding",
+        ["FP8 blocks", "INT8 weights", "INT4 weights", "INT4 reordered", "W4A8", "MXFP4 weights"],
+    )
     def test_quantised_vocabulary(self, backend, coding):
         check_coded(
             cases.vocabulary, backend, torch.float16, 5, 77, 160, coding=cases.CODINGS[coding]

@@ -49,6 +49,28 @@ def test_each_byte(backend, element, stored):
     same(multiplied(backend, weight), codes.view(stored))
 
 
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("zero_points", [None, range(17)], ids=["symmetric", "zero points"])
+def test_each_int4_code(backend, zero_points, scale_dtype):
+    """In each half of a byte. The scales have all the digits that bf16 can hold."""
+    zeros = torch.tensor(zero_points or [8], dtype=torch.uint8)[:, None]
+    scales = (255 - torch.arange(len(zeros)))[:, None] / 1024
+    low, high = torch.arange(16, dtype=torch.uint8), torch.arange(15, -1, -1, dtype=torch.uint8)
+    weight = Quantised(
+        Element.INT4,
+        (low | high << 4).repeat(len(zeros), 1),
+        scales.to(scale_dtype),
+        32,
+        torch.float32,
+        zero_points=zeros if zero_points else None,
+    )
+    wanted = (torch.stack([low, high], dim=1).flatten().float() - zeros) * scales
+    same(multiplied(backend, weight), wanted)
+    embedded = torch.empty_like(wanted)
+    backend.vocabulary(weight).embed(embedded, torch.arange(len(zeros)))
+    same(embedded, wanted)
+
+
 def test_each_mxfp4_byte_under_each_scale(backend):
     """But for the outermost scales, under which some values leave fp32's normal range."""
     codes, scales = BYTES.view(16, 16).repeat(252, 1), BYTES[2:254].repeat_interleave(16)[:, None]

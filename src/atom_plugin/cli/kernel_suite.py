@@ -13,7 +13,6 @@ from atom_plugin.contract import AttentionSpec
 from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify import attention_check, cases, paged_cases, self_check
-from atom_plugin.quantised import Element
 
 _PAGINGS = {
     "vLLM": paged_cases.VLLM_PAGING,
@@ -105,7 +104,7 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
     for shape in [(5, 256, 40), *[(t, 4096, 14336) for t in (1, 256) if full_size]]:
         for name, coding in cases.CODINGS.items():
             bound = cases.TOLERANCE[dtype]
-            if coding.element is Element.INT8:  # a CPU then holds inputs in 16 bits, even from fp32
+            if coding.has_integer_weights:
                 bound = max(bound, cases.TOLERANCE[torch.float16])
             case = functools.partial(_quantised_linear, dtype, shape, coding)
             found.append(Problem("linear", "{} x {} -> {}, ".format(*shape) + name, bound, case))

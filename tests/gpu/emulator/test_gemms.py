@@ -40,7 +40,7 @@ def unshuffled(monkeypatch):
 
 @pytest.mark.usefixtures("unshuffled")
 @pytest.mark.parametrize(
-    "coding", ["FP8 static", "FP8 per token", "FP8 blocks", "INT8 per token", MXFP4]
+    "coding", ["FP8 static", "FP8 per token", "FP8 blocks", "INT8 per token", "W8A8", MXFP4]
 )
 def test_aiters_triton_kernels(aiter, ran, coding):
     check_product(aiter, coding, 19)

@@ -12,6 +12,8 @@ BLOCK = 128
 
 def in_hardware_format(weight: Quantised, gpu: Gpu) -> tuple[Tensor, Tensor]:
     """Its codes and scales, on the GPU."""
+    if weight.element is Element.INT4:
+        raise Unsupported("its INT4 products are not used")
     input_quant = weight.input_quant
     if not input_quant or (input_quant.element, input_quant.group) != (
         weight.element,

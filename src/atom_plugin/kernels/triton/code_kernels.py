@@ -27,6 +27,15 @@ def _decode_fp4(nibbles):
 
 
 @triton.jit
+def _load_int4(matrix, read, depth, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    """The unsigned codes of DEPTH inputs, as [DEPTH, outputs]."""
+    byte = (depth // 2 + tl.arange(0, DEPTH // 2))[None, :]
+    at = matrix + read[:, None] * (INPUTS // 2) + byte
+    both = tl.load(at) if INPUTS % DEPTH == 0 else tl.load(at, byte < INPUTS // 2, other=0)
+    return tl.trans(tl.interleave(both & 15, both >> 4))
+
+
+@triton.jit
 def _exponent_of(x, CARRY: tl.constexpr):
     bits = (tl.abs(x).to(tl.int32, bitcast=True) + CARRY) & 0x7F800000
     return bits.to(tl.float32, bitcast=True)
@@ -52,6 +61,7 @@ def multiply(
     source,
     matrix,
     scales,
+    zero_points,
     read,
     INPUTS: tl.constexpr,
     ELEMENT: tl.constexpr,
@@ -73,6 +83,8 @@ def multiply(
             byte = (depth // 2 + tl.arange(0, DEPTH // 2))[None, :]
             both = tl.load(matrix + read[:, None] * (INPUTS // 2) + byte).to(tl.uint16)
             b = tl.trans(tl.interleave(_decode_fp4(both), _decode_fp4(both >> 4)))
+        elif ELEMENT == "INT4":
+            b = _load_int4(matrix, read, depth, INPUTS, DEPTH)
         elif INPUTS % DEPTH == 0:
             b = tl.load(matrix + read[None, :] * INPUTS + down)
         else:
@@ -80,11 +92,17 @@ def multiply(
         if ELEMENT is None:
             total = tl.dot(a, b, total, input_precision="ieee")
         else:
-            scale = tl.load(scales + read * ((INPUTS + GROUP - 1) // GROUP) + depth // GROUP)
+            group = read * ((INPUTS + GROUP - 1) // GROUP) + depth // GROUP
+            scale = tl.load(scales + group)
             if ELEMENT == "FP8":
                 b = decode_fp8(b)
             elif ELEMENT == "INT8":
                 b = b.to(tl.int8, bitcast=True).to(tl.float32)
+            elif ELEMENT == "INT4":  # a code less its zero point is exact in 16 bits
+                zero = 8.0
+                if zero_points is not None:
+                    zero = tl.load(zero_points + group).to(tl.float32)[None, :]
+                b, scale = b.to(tl.float32) - zero, scale.to(tl.float32)
             else:  # 0 is a subnormal, and 255 is NaN
                 odd = tl.where((scale == 0) | (scale == 255), 1 << 22, 0)
                 scale = (scale.to(tl.int32) << 23 | odd).to(tl.float32, bitcast=True)
@@ -142,3 +160,23 @@ def round_rows(
         scale = dynamic_scales(value, GRID, IS_FP4, POWER_OF_TWO, GROUPS)
     value = nearest(tl.div_rn(value, tl.broadcast_to(scale[:, None], value.shape)), GRID)
     tl.store(out + row * out_stride + feature, value * scale[:, None], inside)
+
+
+@triton.jit
+def reorder_rows(
+    out,
+    x,
+    orders,
+    experts,
+    x_stride,
+    COPIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Some of one row of the dense `out`, which has COPIES for each of x's, in a matrix's order."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    if experts is not None:
+        orders += tl.load(experts + row).to(tl.int64) * WIDTH
+    feature = tl.load(orders + column, column < WIDTH, other=0)
+    value = tl.load(x + row // COPIES * x_stride + feature)
+    tl.store(out + row * WIDTH + column, value, column < WIDTH)

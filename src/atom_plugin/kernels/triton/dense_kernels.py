@@ -97,6 +97,7 @@ def project(
     scale,
     matrix,
     scales,
+    zero_points,
     SOFT_CAP: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -112,7 +113,9 @@ def project(
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     # Past an end, the last row or column is read again: masked loads cost registers.
     source, read = x + tl.minimum(row, tokens - 1) * x_stride, tl.minimum(column, OUTPUTS - 1)
-    total = multiply(source, matrix, scales, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH)
+    total = multiply(
+        source, matrix, scales, zero_points, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH
+    )
     if bias is not None:
         total += tl.load(bias + read).to(tl.float32)[None, :]
     inside = (row < tokens) & (column < OUTPUTS)[None, :]

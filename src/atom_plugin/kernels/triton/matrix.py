@@ -12,7 +12,7 @@ from atom_plugin.kernels.triton import code_kernels, dense_kernels
 from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, Tile, tiles_for
 from atom_plugin.quantised import Element, InputQuant, Quantised, Weight
 
-_ELEMENTS = 2048  # what one program rounds, where groups are shorter than this
+_ELEMENTS = 2048  # what one program rounds or reorders, where groups are shorter than this
 
 
 class Matrix:
@@ -20,39 +20,49 @@ class Matrix:
         self.weight = weight.to(gpu.device)
         self.outputs, self.inputs = weight.shape[-2:]
         self._tiles = tiles_for(gpu.arch)
-        depth, self.input_quant, self.static_scales = 128 // weight.dtype.itemsize, None, None
-        self.arguments: dict[str, Any] = {"INPUTS": self.inputs, "OUTPUTS": self.outputs}
+        self.input_quant, self.static_scales, self._orders = None, None, None
+        self.arguments: dict[str, Any] = {
+            "scales": None,
+            "zero_points": None,
+            "INPUTS": self.inputs,
+            "OUTPUTS": self.outputs,
+            "ELEMENT": None,
+            "GROUP": None,
+            "DEPTH": 128 // weight.dtype.itemsize,
+        }
         if isinstance(self.weight, Quantised):
             coded = self.weight
             if (coded.group or 0) % SMALLEST_DOT:
                 raise Unsupported(f"groups of {coded.group} are no multiple of {SMALLEST_DOT}")
-            depth, self.input_quant = math.gcd(depth, coded.group or 0), coded.input_quant
-            self.static_scales = coded.input_scale
-            self.arguments |= {"matrix": coded.codes, "scales": coded.scales}
-            self.arguments |= {"ELEMENT": coded.element.name, "GROUP": coded.group or self.inputs}
-        else:
-            self.weight = self.weight.contiguous()
+            self.input_quant, self.static_scales = coded.input_quant, coded.input_scale
+            if coded.input_order:
+                self._orders = coded.input_order.indices.to(gpu.device).contiguous()
             self.arguments |= {
-                "matrix": self.weight,
-                "scales": None,
-                "ELEMENT": None,
-                "GROUP": None,
+                "matrix": coded.codes,
+                "scales": coded.scales,
+                "zero_points": coded.zero_points,
+                "INPUTS": coded.stored_columns,
+                "ELEMENT": coded.element.name,
+                "GROUP": coded.group or coded.stored_columns,
+                "DEPTH": math.gcd(self.arguments["DEPTH"], coded.group or 0),
             }
-        self.arguments["DEPTH"] = depth
+        else:
+            self.arguments["matrix"] = self.weight = self.weight.contiguous()
 
     def tile(self, plain: Tile) -> Tile:
         return self._tiles.quantised if isinstance(self.weight, Quantised) else plain
 
-    def rounded(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
-        """Static scales differ by expert, so given each pair's, the result has a row a pair."""
-        if self.input_quant is None:
-            return x
-        by_pair = experts is not None and self.static_scales is not None
-        out = x.new_empty(
-            (experts.numel() if experts is not None and by_pair else len(x), self.inputs)
-        )
-        round_rows(out, x, self.input_quant, self.static_scales, experts if by_pair else None)
-        return out
+    def prepared(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        """Inputs as the product takes them: rounded, and in the order of the stored columns.
+
+        Static scales and orders differ by expert. Given each pair's, they make a row for each pair.
+        """
+        if self.input_quant:
+            by_pair = None if self.static_scales is None else experts
+            rounded = x.new_empty((len(x if by_pair is None else by_pair), self.inputs))
+            round_rows(rounded, x, self.input_quant, self.static_scales, by_pair)
+            x = rounded
+        return x if self._orders is None else _reordered(x, self._orders, experts)
 
     def project(
         self,
@@ -65,7 +75,7 @@ class Matrix:
         tokens, tile = x.shape[0], self.tile(self._tiles.head)
         if not tokens:
             return
-        x, rows = self.rounded(x), SMALLEST_DOT if tokens <= SMALLEST_DOT else tile.rows
+        x, rows = self.prepared(x), SMALLEST_DOT if tokens <= SMALLEST_DOT else tile.rows
         dense_kernels.project[cdiv(tokens, rows), cdiv(self.outputs, tile.columns)](
             out,
             x,
@@ -81,6 +91,16 @@ class Matrix:
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
+
+
+def _reordered(x: Tensor, orders: Tensor, experts: Tensor | None) -> Tensor:
+    """Once, so that the product's tiles can each read their inputs in runs."""
+    rows, width = len(x if experts is None else experts), orders.shape[-1]
+    out, columns = x.new_empty((rows, width)), min(_ELEMENTS, next_power_of_2(width))
+    code_kernels.reorder_rows[rows, cdiv(width, columns)](
+        out, x, orders, experts, x.stride(0), COPIES=rows // len(x), WIDTH=width, COLUMNS=columns
+    )
+    return out
 
 
 def round_rows(

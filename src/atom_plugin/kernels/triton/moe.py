@@ -89,7 +89,7 @@ class TritonExperts:
         def project(
             out: Tensor, x: Tensor, matrix: Matrix, biases: Tensor | None, weights: Tensor | None
         ) -> None:
-            x, tile = matrix.rounded(x, chosen), matrix.tile(self._tile)
+            x, tile = matrix.prepared(x, chosen), matrix.tile(self._tile)
             rows = SMALLEST_DOT if len(pairs) <= self._most_in_small_tiles else tile.rows
             kernels.project_pairs[len(pairs) // rows + count, cdiv(matrix.outputs, tile.columns)](
                 out,

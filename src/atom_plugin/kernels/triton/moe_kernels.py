@@ -92,6 +92,7 @@ def project_pairs(
     offset,
     matrix,
     scales,
+    zero_points,
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -124,7 +125,9 @@ def project_pairs(
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         read = expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
         source = x + pair // SLOTS * x_stride
-        total = multiply(source, matrix, scales, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH)
+        total = multiply(
+            source, matrix, scales, zero_points, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH
+        )
         if biases is not None:
             total += tl.load(biases + read).to(tl.float32)[None, :]
         live = (place < end)[:, None]

@@ -19,10 +19,11 @@ from atom_plugin.kernels.interface import (
     Router,
     Routing,
 )
-from atom_plugin.quantised import Element, InputQuant, Quantised, Weight
+from atom_plugin.quantised import Element, InputOrder, InputQuant, Quantised, Weight
 
 # Of `error`. In 16 bits this allows for the rounding of the result and of one intermediate.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+_PADDING_COLUMNS = 32
 
 
 def error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
@@ -44,6 +45,19 @@ class Coding:
     group: int | None = None
     input_quant: InputQuant | None = None
     static: bool = False
+    # Only INT4 has these.
+    scale_dtype: torch.dtype = torch.float32
+    zero_points: bool = False
+    reordered: bool = False
+
+    @property
+    def has_integer_weights(self) -> bool:
+        """A CPU then holds unrounded inputs in 16 bits, even from fp32."""
+        return self.element in (Element.INT8, Element.INT4)
+
+    def stored_columns(self, inputs: int) -> int:
+        """An order may name an input twice, so as to fill a group."""
+        return inputs + _PADDING_COLUMNS if self.reordered else inputs
 
 
 CODINGS = {
@@ -53,6 +67,16 @@ CODINGS = {
     "FP8 powers of two": Coding(Element.FP8, 128, InputQuant(Element.FP8, 128, power_of_two=True)),
     "INT8 per token": Coding(Element.INT8, None, InputQuant(Element.INT8)),
     "INT8 weights": Coding(Element.INT8, 128),
+    "W8A8": Coding(Element.INT8, 128, InputQuant(Element.INT8, 128)),
+    "INT4 weights": Coding(Element.INT4, 32, scale_dtype=torch.float16),
+    "INT4 zero points": Coding(Element.INT4, 128, scale_dtype=torch.bfloat16, zero_points=True),
+    "INT4 per channel": Coding(Element.INT4, None, zero_points=True),
+    "INT4 reordered": Coding(
+        Element.INT4, 64, scale_dtype=torch.float16, zero_points=True, reordered=True
+    ),
+    "W4A8": Coding(
+        Element.INT4, 64, InputQuant(Element.INT8, 64), scale_dtype=torch.float16, zero_points=True
+    ),
     "MXFP4": Coding(Element.FP4, 32, InputQuant(Element.FP4, 32)),
     "MXFP4 weights": Coding(Element.FP4, 32),
 }
@@ -77,25 +101,38 @@ class Inputs:
 
     def _quantised(self, coding: Coding, *shape: int) -> Quantised:
         (*outer, inputs), element = shape, coding.element
+        columns = coding.stored_columns(inputs)
 
         def below(limit: int, width: int) -> Tensor:
             return torch.randint(
                 limit, [*outer, width], generator=self.generator, dtype=torch.uint8
             )
 
-        codes, groups = below(256, inputs // element.per_byte), -(
-            -inputs // (coding.group or inputs)
-        )
+        groups = -(-columns // (coding.group or columns))
+        codes = below(256, columns // element.per_byte)
         if element is Element.FP8:
             codes[codes & 0x7F == 0x7F] = 0x80  # no NaN
         scales = (1 + below(99, groups) / 50) / element.highest / inputs**0.5
+        scales = scales.to(coding.scale_dtype)
         if element is Element.FP4:
             scales = 121 + below(3, groups)
         static = None
         if coding.static:  # small enough to clip some inputs
             static = ((1 + below(99, 1)[..., :1, :] / 50) / 200).expand(*outer, 1)
+        order = None
+        if coding.reordered:
+            shuffled = torch.rand(*outer[:-1], columns, generator=self.generator).argsort()
+            order = InputOrder((shuffled % inputs).int(), inputs)
         return Quantised(
-            element, codes, scales, coding.group, self._dtype, coding.input_quant, static
+            element,
+            codes,
+            scales,
+            coding.group,
+            self._dtype,
+            coding.input_quant,
+            static,
+            zero_points=below(17, groups) if coding.zero_points else None,
+            input_order=order,
         )
 
 
@@ -171,10 +208,11 @@ def linear(
 
 
 def _calibrated_alike(parts: list[Projection]) -> list[Projection]:
-    """A gate and its partner have one input, and so one static scale."""
+    """A gate and its partner have one input, and so one static scale and one order."""
     first, last = parts[0].weight, parts[-1].weight
     if isinstance(first, Quantised) and isinstance(last, Quantised):
-        parts[-1] = replace(parts[-1], weight=replace(last, input_scales=first.input_scales))
+        last = replace(last, input_scales=first.input_scales, input_order=first.input_order)
+        parts[-1] = replace(parts[-1], weight=last)
     return parts
 
 

@@ -24,7 +24,7 @@ from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify import attention_check, experts_check, self_check
 from atom_plugin.kernels.verify.measure import moved
 from atom_plugin.log import logger
-from atom_plugin.quantised import Quantised, Weight
+from atom_plugin.quantised import Element, Quantised, Weight
 
 _CHECKED_IN = {"attention": attention_check, "indexer": attention_check, "experts": experts_check}
 _BUG_REPORT = "`atom-plugin check-kernels` prints what a bug report needs"
@@ -188,9 +188,8 @@ def _describe(argument: Any) -> str:
         input_quant = argument.input_quant
         inputs = _describe(input_quant) if input_quant else argument.dtype
         static = "" if argument.input_scales is None else ", static"
-        return (
-            f"{argument.element.name}{list(argument.shape)} by {argument.group} ({inputs}{static})"
-        )
+        matrix = f"{argument.element.name}{list(argument.shape)} by {argument.group}"
+        return f"{matrix} ({inputs}{static}{_int4_details(argument)})"
     if isinstance(argument, Tensor):
         return f"{str(argument.dtype).removeprefix('torch.')}{list(argument.shape)}"
     if quantiser := getattr(argument, "quantiser", None):
@@ -199,3 +198,15 @@ def _describe(argument: Any) -> str:
         names = (field.name for field in fields(argument) if field.repr)
         return ", ".join(f"{name}={_describe(getattr(argument, name))}" for name in names)
     return str(argument)
+
+
+def _int4_details(weight: Quantised) -> str:
+    """Each of these makes another kernel, which needs a check of its own."""
+    if weight.element is not Element.INT4:
+        return ""
+    details = f", {str(weight.scales.dtype).removeprefix('torch.')} scales"
+    if weight.zero_points is not None:
+        details += ", zero points"
+    if weight.input_order:
+        details += f", reordered to {weight.stored_columns}"
+    return details
