@@ -289,7 +289,7 @@ class Ops:
 
     @pytest.mark.parametrize(
         "coding",
-        ["FP8 blocks", "INT8 weights", "INT4 weights", "INT4 reordered", "W4A8", "MXFP4 weights"],
+        ["FP8 blocks", "INT8 weights", "INT4 weights", "INT4 zero points", "W4A8", "MXFP4 weights"],
     )
     def test_quantised_vocabulary(self, backend, coding):
         check_coded(

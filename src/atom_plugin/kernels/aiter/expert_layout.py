@@ -32,11 +32,11 @@ class _Matrices(NamedTuple):
 
 def require_kernels(weights: ExpertWeights, gpu: Gpu) -> None:
     parts = weights.gate, weights.up, weights.down
-    if not alike(*(part.weight for part in parts)):
-        raise Unsupported("both halves of its experts are in one format")
     weight = weights.down.weight
     if isinstance(weight, Quantised) and weight.element is Element.INT4:
         raise Unsupported("its INT4 experts are not used")
+    if not alike(*(part.weight for part in parts)):
+        raise Unsupported("both halves of its experts are in one format")
     if _is_fp4(weight) and gpu.arch != "gfx950":
         raise Unsupported(f"{gpu.arch} has no MXFP4 in hardware")
     if weights.gating == SWIGLU:
