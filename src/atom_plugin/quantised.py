@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +67,7 @@ class InputQuant:
 class InputOrder:
     """For a matrix whose groups are not runs of inputs. Its columns are stored group by group."""
 
-    # int32 [..., stored columns]: the input that each multiplies. A column of zeros may pad a group.
+    # int32 [..., stored columns]: the input that each multiplies. Zeros may pad a group.
     indices: Tensor
     inputs: int
 
@@ -117,11 +117,20 @@ class Quantised:
 
     def __getitem__(self, index: Any) -> "Quantised":
         """Indexes any dimension but the inputs."""
-        return self.changed(lambda part: part[index])
+        picked, order = self.changed(lambda part: part[index]), self.input_order
+        if order is None or order.indices.dim() == 1:
+            return picked
+        for_each_output = order.indices[..., None, :].expand(*self.codes.shape[:-1], -1)
+        indices = for_each_output[index][..., 0, :]
+        return replace(picked, input_order=InputOrder(indices, order.inputs))
 
     def columns(self, part: slice) -> "Quantised":
         """Some of its inputs, which start at a group's start or lie within one group."""
         start, stop, _ = part.indices(self.shape[-1])
+        if self.input_order:
+            if (start, stop) == (0, self.shape[-1]):
+                return self
+            raise ValueError("a matrix with an input order is cut as it is read, not afterwards")
         per_byte, scales = self.element.per_byte, self.scales
         if self.group:
             scales = scales[..., start // self.group : -(-stop // self.group)]
@@ -132,9 +141,14 @@ class Quantised:
         return replace(self, codes=codes, scales=scales, zero_points=zero_points)
 
     def to(self, device: torch.device) -> "Quantised":
-        return self.changed(lambda part: part.to(device).contiguous())
+        moved, order = self.changed(lambda part: part.to(device).contiguous()), self.input_order
+        if order is None:
+            return moved
+        indices = order.indices.to(device).contiguous()
+        return replace(moved, input_order=InputOrder(indices, order.inputs))
 
     def changed(self, change: Callable[..., Tensor], *others: "Quantised") -> "Quantised":
+        """Changes each tensor that has a row for each output. The input order stays."""
         fields = "codes", "scales", "input_scales", "zero_points"
         names = [name for name in fields if getattr(self, name) is not None]
         parts = {name: change(*(getattr(each, name) for each in (self, *others))) for name in names}
@@ -185,7 +199,13 @@ def identity_like(like: Quantised) -> Quantised:
 
 
 def alike(*weights: Weight) -> bool:
-    """Whether one kernel can take them together."""
+    """Whether one kernel can take them together, as the outputs of one matrix."""
+    first, *others = (w.input_order if isinstance(w, Quantised) else None for w in weights)
+    return in_one_format(*weights) and all(_same_order(first, other) for other in others)
+
+
+def in_one_format(*weights: Weight) -> bool:
+    """Enough for experts, which each have their own input order."""
 
     def kind(w: Weight) -> object:
         if isinstance(w, Tensor):
@@ -196,17 +216,28 @@ def alike(*weights: Weight) -> bool:
 
 
 def combine(weights: Sequence[Weight], how: Callable[..., Tensor]) -> Any:
-    """Joins weights that are `alike`, along any dimension but the inputs."""
-    if not alike(*weights):
+    """Joins the outputs of weights that are `alike`, or experts that are `in_one_format`."""
+    if not in_one_format(*weights):
         raise ValueError("weights in different formats cannot be joined")
-    first, *others = weights
+    first = weights[0]
     if isinstance(first, Tensor):
         return how(weights)
-    return first.changed(lambda *parts: how(parts), *others)  # type: ignore[arg-type]
+    matrices = cast(Sequence[Quantised], weights)
+    joined = first.changed(lambda *parts: how(parts), *matrices[1:])
+    if joined.shape[:-2] == first.shape[:-2]:
+        if not alike(*weights):
+            raise ValueError("weights with different input orders cannot be joined")
+        return joined
+    if not any(each.input_order for each in matrices):
+        return joined
+    indices = how([_input_indices(each) for each in matrices])
+    return replace(joined, input_order=InputOrder(indices, first.shape[-1]))
 
 
 def side_by_side(weights: Sequence[Weight]) -> Weight:
     """Joins `columns` of one matrix. Only the last may end within a group."""
+    if any(isinstance(each, Quantised) and each.input_order for each in weights):
+        raise ValueError("matrices with input orders cannot be put side by side")
     joined = combine(weights, functools.partial(torch.cat, dim=-1))
     first = weights[0]
     if isinstance(first, Tensor):
@@ -219,6 +250,21 @@ def side_by_side(weights: Sequence[Weight]) -> Weight:
 
 def in_groups(x: Tensor, group: int) -> Tensor:
     return F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-(-x.shape[1] // group), group))
+
+
+def _same_order(one: InputOrder | None, other: InputOrder | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    if one.indices.is_meta:
+        return one.indices.shape == other.indices.shape
+    return torch.equal(one.indices, other.indices)
+
+
+def _input_indices(weight: Quantised) -> Tensor:
+    if weight.input_order:
+        return weight.input_order.indices
+    in_order = torch.arange(weight.shape[-1], dtype=torch.int32, device=weight.codes.device)
+    return in_order.expand(*weight.shape[:-2], -1)
 
 
 def _exponent_of(x: Tensor, carry: int = 0) -> Tensor:

@@ -16,7 +16,7 @@ from atom_plugin.hosts import hand_over
 from atom_plugin.kernels import selection
 from tests.e2e.server import SMOLLM
 from tests.hosts.forks import config_only
-from tests.hosts.quantised_configs import AWQ
+from tests.hosts.quantised_configs import FOREIGN
 from tests.models.families import FAMILIES, edit_config, save
 from tests.models.test_checkpoint import UP, rewrite
 
@@ -94,7 +94,7 @@ def test_a_damaged_checkpoint(doctor, tmp_path):
         ({"rope_parameters": None, "rope_theta": "10000"}, "rope_theta='10000'", "correct the"),
         ({"rms_norm_eps": -1e-5}, "rms_norm_eps", "correct the config"),
         ({"architectures": None}, "lists no architectures", '["LlamaForCausalLM"]'),
-        ({"quantization_config": AWQ}, "format awq", "--quantization atom_int8"),
+        ({"quantization_config": FOREIGN}, "format awq", "--quantization atom_int8"),
     ],
 )
 def test_a_faulty_config_gets_its_own_fix(doctor, tmp_path, changes, cause, fix):

@@ -10,7 +10,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts.flags import FlagTable, NoEffect
 from tests.conftest import HOST
 from tests.hosts.forks import logged, starter
-from tests.hosts.quantised_configs import AWQ, FP8, GPT2, LLAMA, quantised
+from tests.hosts.quantised_configs import FOREIGN, FP8, GPT2, LLAMA, quantised
 
 # As in AMD's recipes for ROCm/ATOM.
 RECIPE = {
@@ -106,7 +106,7 @@ def test_quantisation_at_load_from_a_yaml_config(in_host, llama, tmp_path):
     "machine, family, method, cause",
     [
         ("in_host", GPT2, None, "we have no GPT2LMHeadModel"),
-        ("on_rocm", LLAMA, AWQ, "format awq is not supported"),
+        ("on_rocm", LLAMA, FOREIGN, "format awq with version='gemv' is not supported"),
     ],
 )
 def test_a_hosts_model_is_not_quantised_at_load(request, tmp_path, machine, family, method, cause):

@@ -7,7 +7,7 @@ import pytest
 from atom_plugin.errors import AtomError
 from tests.conftest import HOST
 from tests.hosts.forks import config_only, logged, starter
-from tests.hosts.quantised_configs import AWQ, FP8, LLAMA, quantised
+from tests.hosts.quantised_configs import AWQ, FOREIGN, FP8, GPTQ, LLAMA, quantised
 from tests.models.families import save_multimodal
 
 OURS = dict.fromkeys(["model", "attention", "scheduler", "quantisation"], "atom_plugin")
@@ -55,8 +55,31 @@ def _one_after_another(*models):
 
 
 def test_a_format_that_is_not_ours_and_then_one_that_is(on_rocm, tmp_path):
-    awq, fp8 = quantised(tmp_path / "awq", LLAMA, AWQ), quantised(tmp_path / "fp8", LLAMA, FP8)
+    awq, fp8 = quantised(tmp_path / "awq", LLAMA, FOREIGN), quantised(tmp_path / "fp8", LLAMA, FP8)
     assert on_rocm(_one_after_another, awq, fp8) == [HANDED_OVER | {"quantisation": HOST}, OURS]
+
+
+@pytest.mark.parametrize(
+    "method, asked",
+    [
+        (AWQ, "awq_marlin"),
+        pytest.param(GPTQ, "gptq", marks=pytest.mark.slow),
+        pytest.param(AWQ, "awq", marks=pytest.mark.slow),
+        pytest.param(GPTQ, "gptq_marlin", marks=pytest.mark.slow),
+        pytest.param(GPTQ, "moe_wna16", marks=pytest.mark.slow),
+    ],
+)
+def test_int4_is_ours_under_the_hosts_names_for_it(on_rocm, tmp_path, method, asked):
+    model, flag = quantised(tmp_path, LLAMA, method), f"--quantization {asked}"
+    parts, lines = on_rocm(_who_serves_and_log, model, flag)
+    said = [] if asked in ("awq", "gptq") else [f"atom: {flag} has no effect"]
+    assert (parts, [line.rpartition(":")[0] for line in lines]) == (OURS, said)
+
+
+def test_int4_was_once_handed_over_so_is_never_refused_a_flag(on_rocm, tmp_path):
+    model = quantised(tmp_path, LLAMA, AWQ)
+    parts, (*_, line) = on_rocm(_who_serves_and_log, model, "--cpu-offload-gb 1")
+    assert parts == HANDED_OVER | {"quantisation": HOST} and "drop --cpu-offload-gb" in line
 
 
 UNSCHEDULABLE = {
@@ -66,7 +89,7 @@ UNSCHEDULABLE = {
 
 
 def test_a_flag_that_our_scheduler_refuses_leaves_it_all_to_the_host(on_rocm, tmp_path):
-    awq, flags = quantised(tmp_path, LLAMA, AWQ), UNSCHEDULABLE[HOST]
+    awq, flags = quantised(tmp_path, LLAMA, FOREIGN), UNSCHEDULABLE[HOST]
     parts, (line,) = on_rocm(_who_serves_and_log, awq, flags)
     assert set(parts.values()) == {HOST}
     assert f"With {flags.split()[0]}, its scheduler too" in line

@@ -20,6 +20,7 @@ SIZES = {
     "llama": {**_SIZES, "head_dim": 32, "attention_bias": True},
     **dict.fromkeys(("ministral3", "granite", "phi3", "gemma2", "gemma3_text"), _DENSE),
     "minimax_m2": {**_DENSE, "rotary_dim": 16},
+    "qwen3_moe": {**_DENSE, "moe_intermediate_size": 256},
     "gpt_oss": {**_DENSE, "num_hidden_layers": 2},
     "deepseek_v3": {**_SIZES, **_LATENT, **_EXPERTS},
     "glm_moe_dsa": {**_SIZES, **_LATENT, **_EXPERTS},
@@ -53,7 +54,7 @@ class _Experts(torch.nn.ModuleList):
 
 def unquantised(folder, family, **sizes):
     """In fp32, with weights that bf16 holds exactly. `folder` gets its config and tokenizer."""
-    save(folder, family, spread=0.06, vocab_size=2003, **SIZES[family] | sizes)
+    save(folder, family, spread=0.06, **{"vocab_size": 2003} | SIZES[family] | sizes)
     model = oracle.load(folder).eval()
     for tensor in model.state_dict().values():
         tensor.copy_(tensor.bfloat16())

@@ -10,6 +10,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.quantised import Element, InputQuant
 from atom_plugin.weights.formats import ForeignFormat, Scheme, read_format
+from tests.hosts.quantised_configs import AWQ, GPTQ
 from tests.models.test_checkpoint import UP, refused, rewrite
 from tests.models.test_families import ThreadRanks
 from tests.quantised import with_compressed_tensors
@@ -73,6 +74,12 @@ def compressed(**weights):
     }
 
 
+def compressed_int4(**group):
+    fields = compressed(num_bits=4)
+    fields["config_groups"]["0"] |= group
+    return fields
+
+
 def quark(**weight):
     return {"quant_method": "quark", "global_quant_config": {"weight": weight}}
 
@@ -105,15 +112,37 @@ def test_each_release_of_quark_may_spell_a_config_its_own_way(changes):
 @pytest.mark.parametrize(
     "fields, name",
     [
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "gptq"}, "gptq"),
+        (AWQ | {"version": "GEMV"}, "awq with version='gemv'"),
+        (AWQ | {"version": "gemv_fast"}, "gemv_fast"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq"),
+        (AWQ | {"pack_method": "order"}, "pack_method='order'"),
+        (AWQ | {"dynamic": {"lm_head": {"bits": 8}}}, "awq for lm_head with bits=8"),
+        ({"quant_method": "gptq"}, "gptq with bits=None"),
+        (GPTQ | {"bits": 8}, "gptq with bits=8"),
+        (GPTQ | {"group_size": 16}, "gptq in groups of 16"),
+        (GPTQ | {"sym": "false"}, "sym='false'"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
+        (GPTQ | {"format": "gptq", "checkpoint_format": "gptq_v2"}, "format='gptq' and checkpoint"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype='int16'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation='hadamard'"),
+        (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 3}}}, "mlp with bits=3"),
+        (GPTQ | {"dynamic": {"x": {"bits": 8, "desc_act": True}}}, "bits=8 and desc_act"),
+        (GPTQ | {"dynamic": {"x": {"bits": 8, "sym": False}}}, "bits=8 and zero points"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [16, 16]}, "groups of 16"),
-        (compressed(num_bits=4), "pack-quantized with num_bits=4"),
+        (compressed(num_bits=2), "pack-quantized with num_bits=2"),
+        (compressed(num_bits=4, type="float"), "type='float'"),
+        (compressed(num_bits=4, strategy="tensor"), "strategy='tensor'"),
+        (compressed(num_bits=4) | {"format": "marlin-24"}, "format='marlin-24'"),
+        (compressed_int4(input_activations={"num_bits": 8}), "INT4 with quantised activations"),
+        (compressed_int4(targets=["Embedding"]), "INT4 on Embedding"),
         (compressed(symmetric=False), "symmetric=False"),
         (compressed(actorder="group"), "actorder"),
-        (quark(dtype="int4"), "int4"),
+        (quark(dtype="int2"), "int2"),
+        (quark(dtype="int4", qscheme="per_tensor"), "int4 with qscheme='per_tensor'"),
+        (quark(dtype="uint4", zero_point_type="float32"), "zero_point_type='float32'"),
         (quark(dtype="fp4", group_size=16), "group_size=16"),
         (quark(**CHANNELS) | {"algo_config": [{"name": "rotation"}]}, "rotations"),
         (quark(**CHANNELS) | {"algo_config": {"name": "quarot", "online_had": True}}, "rotations"),

@@ -135,19 +135,23 @@ def test_gpt_oss_with_its_experts_one_by_one(gpt_oss, tmp_path):
 
 
 def on_two_ranks(folder, prompts, fields=None):
+    return on_ranks(2, folder, prompts, fields)
+
+
+def on_ranks(size, folder, prompts, fields=None, backend=CpuBackend):
     """Each prompt's logits, which the ranks must agree on."""
-    parts, barrier = [None] * 2, threading.Barrier(2, timeout=60)
-    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(2))
+    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(size))
     runners = [
-        Runner(folder, CpuBackend(), torch.float32, ranks=each, fields=fields) for each in ranks
+        Runner(folder, backend(), torch.float32, ranks=each, fields=fields) for each in ranks
     ]
 
     def run(runner):  # A chunk of 130 is run op by op, and a shorter one is recorded.
         return [runner.logits(prompt, chunk=130) for prompt in prompts]
 
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, runners)
-    assert all(map(torch.equal, first, second))
+    with ThreadPoolExecutor(size) as pool:
+        first, *others = pool.map(run, runners)
+    assert all(all(map(torch.equal, first, other)) for other in others)
     return first
 
 

@@ -1,6 +1,7 @@
 """Checkpoints that compressed-tensors writes, and those of DeepSeek's `fp8` made from them."""
 
 import json
+import zlib
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -26,6 +27,40 @@ def write(folder, family, preset, ignore=(), **sizes):
             _calibrate(module.weight_scale, _weight_peaks(module, scheme.weights), scheme.weights)
             if hasattr(module, "input_scale"):
                 _calibrate(module.input_scale, peaks[module], scheme.input_activations)
+    return _export(folder, model)
+
+
+def write_int4(folder, family, ignore=("lm_head",), sizes=None, **weights):
+    """Only the releases that have a g_idx can write `actorder="group"`."""
+    model = unquantised(folder, family, **sizes or {})
+    weights = {"num_bits": 4, "type": "int", "strategy": "group"} | weights
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)))
+    for name, module in model.named_modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            inputs = module.weight.shape[1]
+            size, by_group = scheme.weights.group_size or inputs, torch.arange(inputs)
+            if "actorder" in weights:
+                by_group = random_order(name, inputs)
+                module.weight_g_idx.data = by_group.argsort().int() // size
+            lowest, highest = module.weight[:, by_group].unflatten(1, (-1, size)).aminmax(dim=-1)
+            scale, zero_point = calculate_qparams(lowest, highest, scheme.weights)
+            module.weight_scale.data = scale.detach().half().float()  # GPTQ can hold these too
+            if not scheme.weights.symmetric:
+                module.weight_zero_point.data = zero_point.detach()
+            # Left between two codes, a weight would round another way in the oracle's bf16 run.
+            rounded = module(torch.eye(inputs)) - module(torch.zeros(1, inputs))
+            module.weight.data = rounded.detach().T.contiguous()
+    return _export(folder, model)
+
+
+def random_order(module, inputs):
+    """Calibration gives one order to all that have the same input. Here k_proj has its own."""
+    seed = zlib.crc32(module.replace("up_proj", "gate_proj").replace("v_proj", "q_proj").encode())
+    return torch.randperm(inputs, generator=torch.Generator().manual_seed(seed))
+
+
+def _export(folder, model):
     record(folder, model)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)

@@ -3,23 +3,17 @@
 Usage: python -m tests.quantised.with_quark FOLDER
 """
 
-import functools
-import hashlib
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from filelock import FileLock
 from safetensors.torch import save_file
 
+from tests.quantised.libraries import written_by
 from tests.quantised.models import PROMPTS, record, unquantised
 
-ROOT = Path(__file__).parents[2]
 _UNCOMMON = ["lm_head", "*weights_proj"]
 # Family, scheme, and what it excludes, where that is not Quark's default for the family.
 CHECKPOINTS = {
@@ -31,29 +25,22 @@ CHECKPOINTS = {
     "gpt-oss-mxfp4-fp8": ("gpt_oss", "mxfp4_fp8", ["lm_head", "*router*", "*self_attn*"]),
     "gpt-oss-fp8": ("gpt_oss", "fp8", None),
 }
+# With the order in which a word holds its codes.
+INT4 = {
+    "llama-int4": ("llama", "int4_wo_32", None, "reorder"),
+    "llama-int4-channels": ("llama", "int4_wo_per_channel", None, "reorder"),
+    "llama-uint4-channels": ("llama", "uint4_wo_per_channel", None, "order"),
+    "deepseek-uint4": ("deepseek_v3", "uint4_wo_64", _UNCOMMON, "reorder"),
+    "gpt-oss-uint4": ("gpt_oss", "uint4_wo_128", None, "order"),
+}
 BLOCKS, AT_LOAD = "deepseek-fp8-blocks", "deepseek-for-mxfp4-at-load"
 
 
-@functools.cache
 def written():
-    """The folder that holds them all, shared by both hosts' tests until their recipe changes."""
-    recipe = (
-        Path(__file__),
-        Path(__file__).with_name("models.py"),
-        ROOT / "tests/models/families.py",
-    )
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in recipe)).hexdigest()[:16]
-    folder = Path(tempfile.gettempdir(), f"atom-quark-{os.getuid()}-{digest}")
-    with FileLock(f"{folder}.lock"):
-        if not (folder / "codes.record").exists():
-            env = Path(subprocess.check_output([ROOT / "ci/env", "quark"], text=True).strip())
-            path = {"PATH": f"{env}/bin:{os.environ['PATH']}"}  # it builds an extension with ninja
-            command = [env / "bin/python", "-m", __name__, folder]
-            subprocess.run(command, check=True, cwd=ROOT, env=os.environ | path)
-    return folder
+    return written_by("quark")
 
 
-def write(folder, family, scheme, excluded):
+def write(folder, family, scheme, excluded, pack_method="reorder"):
     from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
     from quark.torch.utils.llm.model_preparation import preprocess_for_quantization
 
@@ -72,7 +59,7 @@ def write(folder, family, scheme, excluded):
         if name.endswith("_output_quantizer"):  # The oracle's KV cache stays unquantised.
             module.forward = lambda x: x
     record(folder, model)
-    export_safetensors(model, folder)
+    export_safetensors(model, folder, pack_method=pack_method)
 
 
 def write_at_load(folder):
@@ -108,7 +95,7 @@ def write_codes(path):
 
 
 if __name__ == "__main__":
-    for name, recipe in CHECKPOINTS.items():
+    for name, recipe in (CHECKPOINTS | INT4).items():
         write(Path(sys.argv[1], name), *recipe)
     write_blocks(Path(sys.argv[1], BLOCKS))
     write_at_load(Path(sys.argv[1], AT_LOAD))

@@ -53,7 +53,10 @@ def served_part(hf_config: Any, text_only: bool) -> Any:
 
 def instead_of_refusing(hf_config: Any) -> bool:
     """Whether the host gets this model if we refuse the command line. Give it the whole config."""
-    return on_gpu() and _architecture(hf_config) in ONCE_HANDED_OVER
+    # A release handed over INT4 checkpoints too.
+    return on_gpu() and (
+        _architecture(hf_config) in ONCE_HANDED_OVER or quantisation.is_int4(hf_config)
+    )
 
 
 def if_needed(hf_config: Any, asked: str | None, unschedulable: str, refused: str | None) -> bool:

@@ -12,8 +12,9 @@ from atom_plugin.kernels.interface import Backend, Linear, Projection
 from atom_plugin.layers.norm import RmsNorm
 from atom_plugin.quantised import Weight, alike, combine
 from atom_plugin.weights import sharding
+from atom_plugin.weights.cache_scales import cache_scales
 from atom_plugin.weights.checkpoint import Checkpoint
-from atom_plugin.weights.matrices import ALL, Matrices
+from atom_plugin.weights.matrices import ALL, Matrices, View
 
 
 class Builder:
@@ -55,7 +56,7 @@ class Builder:
 
     def attention_spec(self, name: str, **fields: Any) -> AttentionSpec:
         """`fields` are `AttentionSpec`'s, less those that describe the host's cache."""
-        key_scale, value_scale = self.matrices.cache_scales(name, self.fp8_cache)
+        key_scale, value_scale = cache_scales(self.checkpoint, name, self.fp8_cache)
         scales = key_scale, value_scale if fields.get("latent") is None else key_scale
         return AttentionSpec(**fields, dtype=self.dtype, fp8=self.fp8_cache, cache_scales=scales)
 
@@ -85,8 +86,14 @@ class Builder:
         self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
     ) -> Linear:
         """Projects the inputs in `part`, which gives this rank's partial sum."""
-        matrices, matrix = self.matrices, f"{name}.weight"
-        stored = matrices.view(matrix, outputs, inputs)
+        stored = self.matrices.view(f"{name}.weight", outputs, inputs)
+        return self.row_parallel_of(name, stored, bias, part, scale)
+
+    def row_parallel_of(
+        self, name: str, stored: View, bias: bool, part: slice, scale: float = 1.0
+    ) -> Linear:
+        """As `row_parallel`, of a matrix that has been viewed."""
+        matrices, matrix, (outputs, inputs) = self.matrices, f"{name}.weight", stored.shape
         sharding.require_whole_groups(name, inputs, part, matrices.groups(matrix, stored))
         weight = matrices.load_part(matrix, stored, columns=part)
         once = self.bias_once(f"{name}.bias", outputs) if bias else None
@@ -98,7 +105,7 @@ class Builder:
         return self.checkpoint.load(view) if self.tp_group.rank == 0 else None
 
     def merged_linear(self, *parts: Projection) -> Linear:
-        """Several projections of one input: one op, unless they are in different formats."""
+        """Several projections of one input: one op, unless their formats or orders differ."""
         weights, biases = [p.weight for p in parts], [p.bias for p in parts if p.bias is not None]
         if alike(*weights) and len(biases) in (0, len(parts)):
             bias = torch.cat(biases) if biases else None
@@ -121,4 +128,4 @@ class Builder:
 
 def require_alike(what: str, weights: Sequence[Weight]) -> None:
     if not alike(*weights):
-        raise AtomError(f"{what} are run as one, so they must be quantised alike")
+        raise AtomError(f"{what} are run as one, so they must be quantised alike, in one act-order")

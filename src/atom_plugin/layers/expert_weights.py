@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from atom_plugin.errors import AtomError
 from atom_plugin.kernels.interface import ExpertWeights, Gating, Projection
 from atom_plugin.layers.builder import Builder, require_alike
-from atom_plugin.quantised import Weight, combine, side_by_side
-from atom_plugin.weights.sharding import even_share
+from atom_plugin.quantised import Weight, combine, in_one_format, side_by_side
+from atom_plugin.weights.matrices import View, fed_by_group
 
 _PARTS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PARTS = ("w1", "w3", "w2")
@@ -35,7 +36,8 @@ class ExpertReader:
         """Two tensors for all the experts. Each one's gate comes before its up projection."""
         view, inner = self.build.matrices.view, self.inner
         both = view(gate_up, self.count, 2 * inner, self.hidden)
-        parts = both[:, :inner], both[:, inner:], view(down, self.count, self.hidden, inner)
+        gates, ups = both[..., :inner, :], both[..., inner:, :]
+        parts = gates, ups, view(down, self.count, self.hidden, inner)
         return _weights(gate_up, *self._own([gate_up, gate_up, down], parts))
 
     def interleaved(self, name: str, gating: Gating) -> ExpertWeights:
@@ -79,7 +81,7 @@ class ExpertReader:
         experts = [self.count] if fused else []
         weight, bias = ("", "_bias") if fused else (".weight", ".bias")
 
-        def matrix(stored: str, outputs: int, inputs: int) -> Weight:
+        def matrix(stored: str, outputs: int, inputs: int) -> View:
             if fused and not matrices.scheme(stored):
                 return checkpoint.view(stored, *experts, inputs, outputs).mT
             return matrices.view(stored, *experts, outputs, inputs)
@@ -90,23 +92,27 @@ class ExpertReader:
         weights = self._own(names, [both[..., ::2, :], both[..., 1::2, :], down])
         pairs = checkpoint.view(f"{name}.gate_up_proj{bias}", *experts, 2 * self.inner)
         pairs = pairs.unflatten(-1, (-1, 2))
+        if (order := fed_by_group(down)[1]) is not None:
+            pairs = pairs[..., order, :]
         own = torch.cat([pairs[..., run, :] for run in self._share(names[2], down)], dim=-2)
         down_bias = self.build.bias_once(f"{name}.down_proj{bias}", *experts, self.hidden)
         return list(map(Projection, weights, [*map(checkpoint.load, own.unbind(-1)), down_bias]))
 
-    def _share(self, name: str, down: Weight) -> list[slice]:
-        tp_group, groups = self.build.tp_group, self.build.matrices.groups(name, down)
-        return even_share(name, self.inner, tp_group.rank, tp_group.size, groups)
+    def _share(self, name: str, down: View) -> list[slice]:
+        tp_group = self.build.tp_group
+        return self.build.matrices.even_share(name, down, self.inner, tp_group.rank, tp_group.size)
 
-    def _own(self, names: Sequence[str], views: Sequence[Weight], first: int = 0) -> list[Weight]:
+    def _own(self, names: Sequence[str], views: Sequence[View], first: int = 0) -> list[Weight]:
         """This rank's part of a gate, an up and a down projection, from feature `first` on."""
+        down, order = fed_by_group(views[2])
         load_gate, load_up, load_down = (
             functools.partial(self.build.matrices.load_part, name, view)
-            for name, view in zip(names, views, strict=True)
+            for name, view in zip(names, [*views[:2], down], strict=True)
         )
-        share = self._share(names[2], views[2])
+        share = self._share(names[2], down)
         runs = [slice(first + run.start, first + run.stop) for run in share]
-        gates, ups = ([load(rows=run) for run in runs] for load in (load_gate, load_up))
+        rows = [run if order is None else order[run].tolist() for run in runs]
+        gates, ups = ([load(rows=each) for each in rows] for load in (load_gate, load_up))
         downs = [load_down(columns=run) for run in runs]
         if len(runs) == 1:  # Joining would copy them.
             return [*gates, *ups, *downs]
@@ -117,7 +123,10 @@ class ExpertReader:
 def _stacked(name: str, experts: Sequence[Sequence[Weight]]) -> list[Weight]:
     parts = list(zip(*experts, strict=True))
     for part in parts:
-        require_alike(f"the experts of {name}", part)
+        if not in_one_format(*part):
+            raise AtomError(
+                f"the experts of {name} are run as one, so they must be quantised alike"
+            )
     return [combine(part, torch.stack) for part in parts]
 
 

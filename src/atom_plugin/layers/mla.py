@@ -156,8 +156,8 @@ class LatentAttention:
         build, config = self._build, self._config
         halves = [config.qk_nope_head_dim, config.v_head_dim]
         width = sum(halves)
-        matrix = build.matrices.view(name, config.num_heads * width, config.kv_lora_rank)
-        matrix = matrix[heads.start * width : heads.stop * width]
+        view = build.matrices.view(name, config.num_heads * width, config.kv_lora_rank)
+        matrix = build.matrices.unpacked(view[..., heads.start * width : heads.stop * width, :])
         self._quantise_latent: Linear | None = None
         if isinstance(matrix, Quantised):
             if matrix.input_quant:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from atom_plugin.kernels.interface import SILU, Gating
 from atom_plugin.layers.builder import Builder, require_alike
+from atom_plugin.weights.matrices import fed_by_group
 
 
 class GatedMLP:
@@ -19,13 +20,17 @@ class GatedMLP:
         down_scale: float = 1.0,
     ) -> None:
         own = build.share(intermediate_size)
-        gate = build.column_parallel(f"{name}.gate_proj", intermediate_size, hidden_size, bias, own)
-        up = build.column_parallel(f"{name}.up_proj", intermediate_size, hidden_size, bias, own)
+        down, order = fed_by_group(
+            build.matrices.view(f"{name}.down_proj.weight", hidden_size, intermediate_size)
+        )
+        rows = own if order is None else order[own].tolist()
+        gate, up = (
+            build.column_parallel(f"{name}.{part}", intermediate_size, hidden_size, bias, rows)
+            for part in ("gate_proj", "up_proj")
+        )
         require_alike(f"{name}.gate_proj and up_proj", [gate.weight, up.weight])
         self.input_proj = build.backend.gated_linear(gate, up, gating)
-        self._down_proj = build.row_parallel(
-            f"{name}.down_proj", hidden_size, intermediate_size, bias, own, down_scale
-        )
+        self._down_proj = build.row_parallel_of(f"{name}.down_proj", down, bias, own, down_scale)
         self._intermediate = build.buffer("mlp", own.stop - own.start)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:

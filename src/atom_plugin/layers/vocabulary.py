@@ -7,7 +7,7 @@ from atom_plugin.contract import TensorParallelGroup
 from atom_plugin.kernels.interface import Vocabulary
 from atom_plugin.layers.builder import Builder
 from atom_plugin.log import logger
-from atom_plugin.quantised import Weight, combine
+from atom_plugin.weights.matrices import View
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -32,12 +32,14 @@ class LmHead:
         return self._tp_group.all_gather_into(out, own)
 
 
-def own_rows(head: Weight, tp_group: TensorParallelGroup) -> Weight:
-    rows = -(-len(head) // tp_group.size)
-    own = head[tp_group.rank * rows : (tp_group.rank + 1) * rows]
-    if len(own) < rows:  # a gather needs equal parts
-        own = combine([own, head[: rows - len(own)]], torch.cat)
-    return own
+def own_rows(head: View, tp_group: TensorParallelGroup) -> View:
+    count = -(-len(head) // tp_group.size)
+    start, stop = tp_group.rank * count, (tp_group.rank + 1) * count
+    if stop <= len(head):
+        return head[..., start:stop, :]
+    return head[
+        ..., [row % len(head) for row in range(start, stop)], :
+    ]  # A gather needs equal parts.
 
 
 class EmbeddingAndHead:
@@ -57,7 +59,7 @@ class EmbeddingAndHead:
     ) -> None:
         table, head = _views(build, vocab_size, hidden_size, tied)
 
-        def pack(view: Weight, as_stored: bool = False) -> Vocabulary:
+        def pack(view: View, as_stored: bool = False) -> Vocabulary:
             loaded = build.matrices.load(view, as_stored)
             return build.backend.vocabulary(loaded, logit_scale, soft_cap)
 
@@ -70,7 +72,7 @@ class EmbeddingAndHead:
             self.lm_head = LmHead(packed, vocab_size, build.tp_group)
 
 
-def _views(build: Builder, vocab_size: int, hidden_size: int, tied: bool) -> tuple[Weight, Weight]:
+def _views(build: Builder, vocab_size: int, hidden_size: int, tied: bool) -> tuple[View, View]:
     """The embedding and the head. A tied table is stored under either name, or under both."""
     matrices = build.matrices
     stored = [name for name in (EMBEDDING, HEAD) if name in matrices or not tied] or [EMBEDDING]

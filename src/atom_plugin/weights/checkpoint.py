@@ -30,6 +30,7 @@ class Checkpoint:
             for name, stored in index.items()
             if not name.removeprefix("model.").startswith(_VISION)
         }
+        self._may_be_zeros: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -75,11 +76,20 @@ class Checkpoint:
         for name in names:
             self._unread.pop(name, None)
 
+    def allow_zeros(self, name: str) -> None:
+        """If nothing asks for this tensor, it may be there all the same, as long as it is zeros."""
+        if name in self._unread:
+            self._may_be_zeros.add(name)
+
     def skip(self, *prefixes: str) -> None:
         self._unread = {k: v for k, v in self._unread.items() if not k.startswith(prefixes)}
 
     def finish(self) -> None:
         """A tensor that nothing asked for means that this is not the model we built."""
+        for name in self._may_be_zeros & self._unread.keys():
+            stored_name, stored = self._unread[name]
+            if self.device.type == "meta" or not stored.read(stored_name).any():
+                del self._unread[name]
         if surplus := sorted(name for name in self._unread if not name.endswith(_DERIVED)):
             shown = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
             raise CheckpointError(

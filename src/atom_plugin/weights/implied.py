@@ -11,7 +11,7 @@ from atom_plugin.weights.checkpoint import FLOATS, Checkpoint
 from atom_plugin.weights.formats import Format
 from atom_plugin.weights.index import Stored
 
-_CODES = {Element.FP8: "F8_E4M3", Element.INT8: "I8", Element.FP4: "U8"}
+_CODES = {Element.FP8: "F8_E4M3", Element.INT8: "I8", Element.FP4: "U8", Element.INT4: "I32"}
 # Experts are implied to be fused, which takes hundreds of times fewer tensors than one by one.
 _OPTIONAL = ("experts.gate_up_proj", "weight_scale", "_proj_scale")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate|down)(_up)?_proj")

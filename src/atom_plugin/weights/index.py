@@ -25,6 +25,7 @@ _FROM_TORCH = {name: spelt for spelt, name in _SERVED_FLOATS.items()} | {
     "float64": "F64",
     "float8_e4m3fn": "F8_E4M3",
     "int8": "I8",
+    "int32": "I32",
     "int64": "I64",
     "uint8": "U8",
 }

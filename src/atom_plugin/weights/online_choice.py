@@ -44,6 +44,8 @@ class OnlineChoice:
         if target is None:
             return None
         wanted = SCHEMES[target]
+        if stored and stored.element is Element.INT4:
+            return None
         if stored and stored.element is Element.FP4 and wanted.element is not Element.FP4:
             return None  # More bits would bring back nothing.
         self._obeyed.update(rules[:1])
@@ -67,7 +69,7 @@ class OnlineChoice:
         elif self.config.targets:
             logger.warning(
                 "atom: nothing was quantised at load: each module is left out, or is stored in"
-                " that format or in MXFP4"
+                " that format, in MXFP4 or in INT4"
             )
         matched = {rule for rules in self._matching.values() for rule in rules}
         for rule in self.config.rules:

@@ -112,6 +112,12 @@ vllm:
     with: text only
     ranks: [4]
     flags: --trust-remote-code --language-model-only --max-model-len 16384
+  - {model: kimi-k2.5, ranks: [8], flags: --trust-remote-code, handed_over: true}
+  - model: kimi-k2.5
+    with: text only
+    ranks: [8]
+    flags: --trust-remote-code --language-model-only
+    off_aiter: [experts]
   - model: kimi-k3
     with: quantised at load
     ranks: [8]
@@ -212,6 +218,12 @@ sglang:
     with: text only
     ranks: [4, 8]
     flags: --trust-remote-code --language-model-only --kv-cache-dtype fp8_e4m3 --page-size 1
+  - {model: kimi-k2.5, ranks: [8], flags: --trust-remote-code, handed_over: true}
+  - model: kimi-k2.5
+    with: text only
+    ranks: [8]
+    flags: --trust-remote-code --language-model-only
+    off_aiter: [experts]
   - model: kimi-k3
     ranks: [8]
     flags: --attention-backend aiter --kv-cache-dtype fp8_e4m3 --page-size 128 --context-length 16384

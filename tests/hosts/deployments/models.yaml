@@ -23,6 +23,13 @@ formats:
     {<<: *quark, global_quant_config: *quark-fp4, exclude: [lm_head, "*mlp.gate", "*self_attn*"]}
   mxfp4-with-fp8-attention: &mxfp4-with-fp8-attention
     {<<: *quark, global_quant_config: *quark-fp4, layer_quant_config: {"*self_attn*": *quark-fp8}}
+  kimi-int4: &kimi-int4
+    quant_method: compressed-tensors
+    format: pack-quantized
+    quantization_status: compressed
+    config_groups:
+      group_0: {targets: [Linear], weights: {type: int, num_bits: 4, strategy: group, group_size: 32, symmetric: true}}
+    ignore: [lm_head, "re:.*self_attn.*", "re:.*shared_experts.*", 're:.*mlp\.(gate|up|gate_up|down)_proj.*']
   channel-fp8: &channel-fp8 {<<: *quark, global_quant_config: *quark-fp8}
 
 models:
@@ -296,6 +303,18 @@ models:
       text_config: *k2
       vision_config: {vt_hidden_size: 1152, vt_num_hidden_layers: 27, text_hidden_size: 7168}
       quantization_config: *mxfp4-with-fp8-attention
+
+  kimi-k2.5:
+    billions: 1026
+    weights: int4
+    config:
+      architectures: [KimiK25ForConditionalGeneration]
+      model_type: kimi_k25
+      auto_map: {AutoConfig: configuration_kimi_k25.KimiK25Config}
+      dtype: bfloat16
+      tie_word_embeddings: false
+      text_config: {<<: *k2, quantization_config: *kimi-int4}
+      vision_config: {vt_hidden_size: 1152, vt_num_hidden_layers: 27, text_hidden_size: 7168}
 
   kimi-k3:
     config:

@@ -12,7 +12,12 @@ pytestmark = pytest.mark.slow
 
 COMMANDS = yaml.safe_load(Path(__file__).with_name("commands.yaml").read_text())[HOST]
 # Of a parameter. An FP4 model keeps its attention and its embedding wider.
-LEAST_AND_MOST_BYTES = {"bfloat16": (2, 2.1), "fp8": (1, 1.5), "mxfp4": (0.53, 0.85)}
+LEAST_AND_MOST_BYTES = {
+    "bfloat16": (2, 2.1),
+    "fp8": (1, 1.5),
+    "mxfp4": (0.53, 0.85),
+    "int4": (0.56, 0.65),
+}
 
 
 def cases():
