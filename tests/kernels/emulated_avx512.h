@@ -22,8 +22,6 @@ ON_HALVES(emulated_max, _mm256_max_ps(a.real[i], b.real[i]))
 ON_HALVES(emulated_min, _mm256_min_ps(a.real[i], b.real[i]))
 ON_HALVES(emulated_low, _mm256_unpacklo_ps(a.real[i], b.real[i]))
 ON_HALVES(emulated_high, _mm256_unpackhi_ps(a.real[i], b.real[i]))
-ON_HALVES(emulated_madd, _mm256_madd_epi16(a.integer[i], b.integer[i]))
-ON_HALVES(emulated_maddubs, _mm256_maddubs_epi16(a.integer[i], b.integer[i]))
 
 typedef uint16_t emulated_halves __attribute__((vector_size(64)));
 
@@ -79,8 +77,6 @@ EMULATION __m512 emulated_shuffle(__m512 a, __m512 b, int picks, int of_lanes) {
 #define _mm512_min_ps(a, b) emulated_min(a, b, a)
 #define _mm512_unpacklo_ps(a, b) emulated_low(a, b, a)
 #define _mm512_unpackhi_ps(a, b) emulated_high(a, b, a)
-#define _mm512_madd_epi16(a, b) emulated_madd((__m512)(a), (__m512)(b), (__m512)(a))
-#define _mm512_maddubs_epi16(a, b) emulated_maddubs((__m512)(a), (__m512)(b), (__m512)(a))
 #define _mm512_permutexvar_epi16(indices, table) emulated_lookup(table, ~0u, indices, table)
 #define _mm512_mask_permutexvar_epi16 emulated_lookup
 #define _mm512_testn_epi16_mask emulated_disjoint
