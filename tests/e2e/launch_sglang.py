@@ -45,8 +45,9 @@ def command(options, port, scratch):
 def generate(server, prompt, max_tokens, sampling):
     params = {_NATIVE_NAMES.get(name, name): value for name, value in sampling.items()}
     params = {"max_new_tokens": max_tokens, "ignore_eos": True, **params}
-    reply = _post(server, input_ids=prompt, sampling_params=params)
-    logprobs = [logprob for logprob, *_ in reply["meta_info"]["output_token_logprobs"]]
+    wanted = params.pop("logprobs", 0) is not None
+    reply = _post(server, input_ids=prompt, sampling_params=params, return_logprob=wanted)
+    logprobs = [logprob for logprob, *_ in reply["meta_info"].get("output_token_logprobs", ())]
     return Output(reply["output_ids"], logprobs, reply["meta_info"]["cached_tokens"])
 
 

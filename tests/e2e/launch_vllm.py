@@ -42,7 +42,8 @@ def generate(server, prompt, max_tokens, sampling):
     reply = server.http.post("/v1/completions", json=body).raise_for_status().json()
     (choice,) = reply["choices"]
     cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    return Output(choice["token_ids"], choice["logprobs"]["token_logprobs"], cached)
+    logprobs = choice["logprobs"]["token_logprobs"] if choice["logprobs"] else []
+    return Output(choice["token_ids"], logprobs, cached)
 
 
 def prompt_logprobs(server, prompt):

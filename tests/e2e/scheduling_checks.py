@@ -92,6 +92,27 @@ def generate_under_pressure(server, requests, preemptions):
     return outputs
 
 
+def check_steady_decode_changes_no_token(server):
+    """Asking for logprobs keeps a step ordinary. The server must be short of KV."""
+    styles = [
+        {},
+        {"temperature": 0.9, "top_p": 0.9, "top_k": 50},
+        {"temperature": 1.2, "min_p": 0.02},
+    ]
+    requests = [
+        {"prompt": prompt(16) + prompt(20 + n, n), "max_tokens": 50 + 2 * n, "seed": n}
+        | {"ignore_eos": False, **styles[n % 3]}  # or SGLang 1.0 would never preempt them
+        for n in range(10)
+    ]
+    requests[0] |= {"max_tokens": 12, "min_tokens": 12, "logit_bias": {1001: 5}}
+    preemptions = server.metrics().get(launcher().PREEMPTIONS, 0)
+    steady = server.generate_together([{**each, "logprobs": None} for each in requests])
+    wait_until(lambda: server.metrics().get(launcher().PREEMPTIONS, 0) > preemptions)
+    assert "atom: steady decode is in use" in server.log
+    ordinary = server.generate_together(requests)
+    assert [each.tokens for each in steady] == [each.tokens for each in ordinary]
+
+
 def check_penalties_count_every_token(server):
     """A request for one token has none in flight, and `logit_bias` can play the penalty."""
     start, tokens = prompt(3) * 4, []

@@ -40,6 +40,7 @@ def check_against_transformers(server, family):
 def test_it_matches_transformers(tmp_path, family):
     with serving(tmp_path, family) as server:
         check_against_transformers(server, family)
+        checks.check_steady_decode_changes_no_token(server)
         assert "atom: loading" in server.log
 
 

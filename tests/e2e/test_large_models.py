@@ -48,6 +48,8 @@ def test_two_ranks_repeat_themselves(tmp_path, cache):
         assert server.active["speculation"] == ("mtp" if cache == "fp8" else "none")
         check_repeats(server, checks.prompt(420))
         check_preemption_changes_nothing(server)
+        if cache != "fp8":
+            checks.check_steady_decode_changes_no_token(server)
 
 
 @pytest.mark.slow

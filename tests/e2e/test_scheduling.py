@@ -19,6 +19,10 @@ def test_preemption_changes_no_bit(server, pressured_server, count, preemptions)
     assert server.metrics()[checks.ZEROED] == zeroed
 
 
+def test_steady_decode_changes_no_token(pressured_server):
+    checks.check_steady_decode_changes_no_token(pressured_server)
+
+
 def test_penalties_count_the_token_in_flight(server):
     checks.check_penalties_count_every_token(server)
 

@@ -13,9 +13,19 @@ import fastapi
 from sglang.srt.distributed import bootstrap
 
 from atom_plugin import machine
+from atom_plugin.hosts.steady_decode import DecodeStep
 
 machine.free_memory = lambda: 2**17
 bootstrap._is_cpu_amx_available = True
+
+
+def sample_and_log(step, sample=DecodeStep.sample):
+    tokens = sample(step)
+    print(f"a steady step gave {tokens}", file=sys.stderr)
+    return tokens
+
+
+DecodeStep.sample = sample_and_log
 
 if __name__ == "__main__":
     import sglang

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,12 +11,15 @@ import pytest
 import torch
 import transformers
 
+from atom_plugin.scheduling.ledger import NAN_TOKEN
 from tests.e2e.server import LOOPBACK, PATIENCE
 
 PROMPT = list(range(3, 43))
 POISON = 99  # its embedding is NaN
 GREEDY = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
 PENALISED = {**GREEDY, "repetition_penalty": 2.0}
+# Every token is about as likely as any other, and this seed draws POISON some 40 tokens in.
+STUMBLING = {"temperature": 1e4, "sampling_seed": 199, "max_new_tokens": 60, "ignore_eos": True}
 SIZES = {
     "vocab_size": 101,
     "hidden_size": 48,
@@ -46,9 +50,9 @@ def run(folder, config, requests, env=(), **options):
 
 
 @torch.no_grad()
-def greedy(oracle, prompt, penalty=1.0):
+def greedy(oracle, prompt, penalty=1.0, count=GREEDY["max_new_tokens"]):
     tokens = list(prompt)
-    for _ in range(GREEDY["max_new_tokens"]):
+    for _ in range(count):
         logits, seen = oracle(torch.tensor([tokens])).logits[0, -1], tokens[len(prompt) :]
         logits[seen] = torch.minimum(logits[seen] * penalty, logits[seen] / penalty)
         tokens.append(int(logits.argmax()))
@@ -62,6 +66,8 @@ def engine(tmp_path_factory):
         "too_long": {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 300}},
         "poisoned": {"input_ids": [5, POISON, 6], "sampling_params": PENALISED},
         "penalised": {"input_ids": PROMPT, "sampling_params": PENALISED},
+        "outlasting": {"input_ids": [7, 8], "sampling_params": {**GREEDY, "max_new_tokens": 70}},
+        "stumbling": {"input_ids": [7], "sampling_params": STUMBLING},
     }
     folder, config = tmp_path_factory.mktemp("engine"), transformers.LlamaConfig(**SIZES)
     return run(folder, config, requests, enable_return_hidden_states=True)
@@ -90,6 +96,14 @@ def test_the_context_is_lowered_to_half_the_free_memory(engine):
 def test_nan_logits_fail_that_request_alone(engine):
     assert "NaN" in engine.poisoned
     assert len(engine.penalised["output_ids"]) == GREEDY["max_new_tokens"]
+
+
+def test_steady_decode_takes_over_once_the_batch_only_samples(engine):
+    steps = [json.loads(each) for each in re.findall(r"a steady step gave (\[.*?\])", engine.log)]
+    expected = greedy(engine.oracle, [7, 8], count=70)
+    assert engine.outlasting["output_ids"] == expected
+    assert len(steps) < 69 and [tokens[0] for tokens in steps[-40:]] == expected[-40:]
+    assert "NaN" in engine.stumbling and sum(NAN_TOKEN in tokens for tokens in steps) >= 1
 
 
 def test_the_repetition_penalty_needs_no_compiler(engine):

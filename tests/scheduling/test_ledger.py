@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -196,3 +196,43 @@ def test_steps_landing_out_of_order_fail_the_request():
     ledger.reserve(second, request, 1)
     [(_, ruling)] = ledger.settle(second, lambda request: [7])
     assert ruling == Ruling(Action.FAIL, reason="its steps landed out of order")
+
+
+_WHO = st.lists(st.integers(0, 2), min_size=1, unique=True)
+_EVENT = st.one_of(
+    st.tuples(st.sampled_from(["decode", "decode", "prefill", "chunk"]), _WHO),
+    st.tuples(st.sampled_from(["preempt", "preempt and deliver", "forget"]), _WHO),
+    st.tuples(st.just("land"), st.sampled_from([5, 5, 5, NAN_TOKEN])),
+    st.tuples(st.sampled_from(["land", "land", "land the newest"]), st.just(5)),
+)
+
+
+def rulings_of(events, in_bulk):
+    ledger, requests, steps, rulings = Ledger(), [Request() for _ in range(3)], [], []
+    for kind, detail in [*events, *[("land", 5)] * len(events)]:
+        if kind.startswith("land") and steps:
+            step = steps.pop(0 if kind == "land" else -1)
+            if in_bulk and ledger.delivers_all(step, [detail] * len(step)):
+                rulings.append([DELIVER] * len(step))
+            else:
+                rulings.append([each for _, each in ledger.settle(step, lambda _, t=detail: [t])])
+        elif kind in ("decode", "prefill", "chunk"):
+            steps.append(step := [requests[index] for index in detail])
+            if in_bulk and kind == "decode":
+                ledger.reserve_decode(step, step)
+            else:
+                for request in step:
+                    ledger.reserve(step, request, int(kind != "chunk"))
+        elif kind == "forget":
+            ledger.forget(requests[detail[0]])
+        elif kind.startswith("preempt"):
+            ledger.preempt(requests[detail[0]], deliver_in_flight=kind != "preempt")
+        assert ledger.steps_in_flight == len(steps)
+    return rulings, ledger.counters, list(map(ledger.placeholders, requests))
+
+
+@settings(max_examples=300, deadline=None)
+@given(st.lists(_EVENT, max_size=16))
+@example([("decode", [0]), ("preempt and deliver", [0]), ("decode", [0])])
+def test_decode_steps_in_bulk_get_the_same_rulings(events):
+    assert rulings_of(events, in_bulk=True) == rulings_of(events, in_bulk=False)

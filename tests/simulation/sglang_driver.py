@@ -169,7 +169,7 @@ class SglangEngine:
         args = server_args(scenario, **overrides)
         self.scheduler = build(scheduler_class or host.Scheduler, args)
         if not inline:
-            self.scheduler._hurries_first_tokens = False
+            self.scheduler._lands_early = False
         self.worker = FakeWorker(self.scheduler, scenario)
         # Its admission is too careful to retract often, so SGLang's own test switch helps.
         self.retract_every = 5 if scenario.seed % 2 else None

@@ -6,6 +6,7 @@ sequential run, and `drain` that nothing has leaked.
 
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -518,6 +519,43 @@ def test_first_token_does_not_wait_behind_an_inline_step(inline, computed):
     clients.add(Job("hurried", prompt(10), 4))
     clients.drain()
     assert steps_at_send == [computed, 3, 4, 4] and all_complete(clients)
+
+
+@pytest.mark.parametrize("inline, wasted", [(False, 1), (True, 0)])
+def test_a_request_that_stops_runs_no_further_inline_step(inline, wasted):
+    engine, clients = start(inline=inline)
+    job = clients.add(Job("stops", prompt(10), 20, stop_token=continuation(prompt(10), 5)[-1]))
+    clients.drain()
+    assert len(chunks(engine, job)) == len(job.expected()) + wasted and all_complete(clients)
+
+
+@pytest.mark.parametrize("inline, waited", [(False, 1), (True, 0)])
+def test_last_token_does_not_wait_behind_an_inline_step(inline, waited):
+    engine, clients = start(inline=inline)
+    short, long = (clients.add(Job(f"{count}", prompt(10), count)) for count in (5, 20))
+    sender, steps_at_end = engine.scheduler.ipc_channels.send_to_detokenizer, []
+    send = sender.send_output
+
+    def record(message):
+        if any(message.finished_reasons):
+            steps_at_end.append(len(chunks(engine, long)))
+        send(message)
+
+    sender.send_output = record
+    clients.drain()
+    assert steps_at_end == [short.max_tokens + waited, 20] and all_complete(clients)
+
+
+def test_plain_decode_steps_cost_the_ledger_nothing_for_each_request():
+    engine, clients = start()
+    jobs = [clients.add(Job(f"{n}", prompt(10 + n), 40)) for n in range(4)]
+    step_until(clients, lambda: len(clients.received[jobs[-1]]) == 5)
+    ledger = engine.scheduler.ledger
+    with mock.patch.object(ledger, "reserve", wraps=ledger.reserve) as reserve:
+        step_until(clients, lambda: len(clients.received[jobs[-1]]) == 30)
+    assert not reserve.called
+    clients.drain()
+    assert all_complete(clients)
 
 
 def test_pulse_stops_when_requests_wait_and_nothing_runs(monkeypatch):

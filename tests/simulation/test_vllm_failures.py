@@ -512,6 +512,33 @@ def test_first_token_does_not_wait_behind_an_inline_step(inline, computed):
     assert len(chunks(engine, job)) == 5 and all_complete(clients)
 
 
+@pytest.mark.parametrize("inline, wasted", [(False, 1), (True, 0)])
+def test_a_request_that_stops_runs_no_further_inline_step(inline, wasted):
+    engine, clients = start(inline=inline)
+    job = clients.add(Job("stops", prompt(10), 20, stop_token=continuation(prompt(10), 5)[-1]))
+    clients.drain()
+    assert len(chunks(engine, job)) == len(job.expected()) + wasted and all_complete(clients)
+
+
+@pytest.mark.parametrize("inline, waited", [(False, 1), (True, 0)])
+def test_last_token_does_not_wait_behind_an_inline_step(inline, waited):
+    engine, clients = start(inline=inline)
+    short, long = (clients.add(Job(f"{count}", prompt(10), count)) for count in (5, 20))
+    step_until(clients, lambda: len(clients.received[short]) == 5)
+    assert len(chunks(engine, long)) == 5 + waited
+    step_until(clients, lambda: len(clients.received[long]) == 10)
+    assert len(chunks(engine, long)) == 11  # Other tokens do wait.
+    clients.drain()
+    assert all_complete(clients)
+
+
+def test_a_step_that_lands_early_gives_the_engine_no_cause_to_sleep():
+    engine, _ = start(inline=True)
+    for count in (5, 20):
+        engine.add(Job(f"{count}", prompt(10), count))
+    assert all(engine.core.step_fn()[1] for _ in range(15))
+
+
 def test_status_tells_work_from_waiting_on_a_client():
     engine, _ = start(max_running=1)
     status = engine.scheduler.status

@@ -14,7 +14,7 @@ from atom_plugin.layers.vocabulary import EmbeddingAndHead
 from atom_plugin.models.family import Family
 
 # A larger step's recording is not kept: its size seldom recurs, and Python's share is negligible.
-_LARGEST_KEPT = 128
+LARGEST_KEPT = 128
 
 
 @dataclass(frozen=True)
@@ -86,17 +86,14 @@ class Model:
         The last stage's are normalised for `logits`. The next step overwrites them.
         """
         tokens = inputs.shape[0]
-        residual = self._residual[:tokens]
         if self.is_first:
-            self.vocabulary.embedding.embed(residual, inputs)
-            if self.family.embedding_scale != 1:
-                residual.mul_(self.family.embedding_scale)
+            self._embed(inputs)
         else:
-            residual.copy_(inputs)
+            self._residual[:tokens].copy_(inputs)
         replay = self._recorded.get(tokens)
         if replay is None:
             replay = self.build.backend.record(functools.partial(self._run_blocks, tokens))
-            if tokens <= _LARGEST_KEPT:
+            if tokens <= LARGEST_KEPT:
                 self._recorded[tokens] = replay
         replay()
         return self.output(tokens)
@@ -104,6 +101,21 @@ class Model:
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """fp32 [tokens, vocabulary], written to `out` if it is given."""
         return self.vocabulary.lm_head.logits(hidden, out)
+
+    def record(self, token_ids: Tensor, logits: Tensor) -> Callable[[], None]:
+        """`forward` and `logits` as one replay, from the first of these buffers to the second."""
+        backend, tokens = self.build.backend, len(token_ids)
+        head = functools.partial(self.logits, self.output(tokens), logits)
+
+        def step() -> None:
+            self._embed(token_ids)
+            self._run_blocks(tokens)
+            if self.build.tp_group.size == 1:
+                head()
+            else:  # The ranks' shares are gathered in tensors that move.
+                backend.between_ops(head)
+
+        return backend.record(step)
 
     def tapped(self, tokens: int) -> list[Tensor]:
         """Copies of the hidden states that entered each tapped layer in the last step."""
@@ -113,6 +125,12 @@ class Model:
     def output(self, tokens: int) -> Tensor:
         """What `forward` gave in the last step, even if a graph replayed it."""
         return (self._normed if self.is_last else self._residual)[:tokens]
+
+    def _embed(self, token_ids: Tensor) -> None:
+        residual, scale = self._residual[: len(token_ids)], self.family.embedding_scale
+        self.vocabulary.embedding.embed(residual, token_ids)
+        if scale != 1:
+            self.build.backend.between_ops(functools.partial(residual.mul_, scale))
 
     def _run_blocks(self, tokens: int) -> None:
         backend = self.build.backend

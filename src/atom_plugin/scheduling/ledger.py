@@ -6,6 +6,7 @@ request, and rules on every output before the host sees it. Steps and requests a
 objects, told apart by identity: an id string can be reused while its old step is in flight.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -68,16 +69,21 @@ class Ledger(Generic[R]):
         # Each entry holds on to its key object, so that the id is not recycled meanwhile.
         self._accounts: dict[int, tuple[R, _Account]] = {}
         self._steps: dict[int, tuple[object, list[_Claim[R]]]] = {}
+        # The newest steps, whose claims are not in the accounts yet. Most never need to be: a
+        # decode step that lands in order, with nothing in between, leaves each as it found it.
+        self._unwritten: deque[tuple[object, list[R]]] = deque()
 
     @property
     def steps_in_flight(self) -> int:
-        return len(self._steps)
+        return len(self._steps) + len(self._unwritten)
 
     @property
     def open_requests(self) -> int:
+        self._write_claims()
         return len(self._accounts)
 
     def placeholders(self, request: R) -> int:
+        self._write_claims()
         entry = self._accounts.get(id(request))
         return entry[1].placeholders if entry else 0
 
@@ -89,6 +95,8 @@ class Ledger(Generic[R]):
         A middle prefill chunk samples none. A host that counts placeholders itself passes
         its count, this step included, as `host_count`; `settle` deals with any disagreement.
         """
+        if self._unwritten:
+            self._write_claims()
         entry = self._accounts.get(id(request))
         if entry is None:
             entry = self._accounts[id(request)] = (request, _Account())
@@ -106,6 +114,30 @@ class Ledger(Generic[R]):
             (request, account, account.epoch, account.dispatched, max_sampled, reserved)
         )
 
+    def reserve_decode(self, step: object, requests: Sequence[R]) -> None:
+        """As `reserve` of one token for each request, which must be all that `step` runs."""
+        self._unwritten.append((step, list(requests)))
+
+    def delivers_all(self, step: object, tokens: Sequence[int]) -> bool:
+        """Settle `step`, if it is plain that each request is to be delivered its token.
+
+        Otherwise it is left to `settle`.
+        """
+        if self._steps or not self._unwritten:
+            return False
+        oldest, requests = self._unwritten[0]
+        if oldest is not step or len(tokens) != len(requests) or min(tokens, default=0) < 0:
+            return False
+        self._unwritten.popleft()
+        return True
+
+    def _write_claims(self) -> None:
+        if self._unwritten:
+            unwritten, self._unwritten = self._unwritten, deque()
+            for step, requests in unwritten:
+                for request in requests:
+                    self.reserve(step, request, 1)
+
     def settle(
         self, step: object, tokens_of: Callable[[R], Sequence[int]]
     ) -> list[tuple[R, Ruling]]:
@@ -113,6 +145,8 @@ class Ledger(Generic[R]):
 
         `tokens_of` is asked only about requests whose output could still be delivered.
         """
+        if id(step) not in self._steps:
+            self._write_claims()
         _, claims = self._steps.pop(id(step), (step, ()))
         rulings = []
         for request, account, epoch, turn, max_sampled, reserved in claims:
@@ -123,6 +157,8 @@ class Ledger(Generic[R]):
                 account.placeholders -= reserved
             elif max_sampled:
                 self.counters.stale_outputs += 1
+            if stale:
+                self._write_claims()  # A later step may have resumed the request.
 
             if account.closed or epoch < account.oldest_deliverable_epoch:
                 ruling = DROP
@@ -158,6 +194,7 @@ class Ledger(Generic[R]):
         Stale output is dropped, unless `deliver_in_flight` is set and it lands before the request
         is resumed.
         """
+        self._write_claims()
         if entry := self._accounts.get(id(request)):
             account = entry[1]
             self.counters.placeholders_zeroed += max(account.placeholders, 0)
@@ -168,6 +205,7 @@ class Ledger(Generic[R]):
 
     def forget(self, request: R) -> None:
         """`request` has finished or was aborted: drop whatever is in flight for it."""
+        self._write_claims()
         if entry := self._accounts.pop(id(request), None):
             entry[1].closed = True
 

@@ -121,7 +121,24 @@ WORKER = (
 )
 
 _RUNNER = f"{_CPU}.standalone_model_runner:StandaloneCPUModelRunner"
-CPU_RUNNER = Seam(_RUNNER, "it has no speculation, so a subclass takes its place")
+CPU_RUNNER = Seam(_RUNNER, "a subclass takes its place, for speculation or for steady decode")
+STEADY_RUNNER = (
+    Seam(f"{_RUNNER}.execute_model", "a steady step is run there", ("scheduler_output",)),
+    Seam(f"{_RUNNER}.sample_tokens", "its tokens are handed over there", ("grammar_output",)),
+    Seam(
+        f"{_RUNNER}.update_requests", "it takes a steady step's new blocks", ("scheduler_output",)
+    ),
+    Seam(
+        f"{_CPU}.sampler:CPUSampler.get_logprobs_dims",
+        "a step with logprobs is not steady",
+        ("idx_mapping_np",),
+    ),
+    *fields(
+        f"{_CPU}.states:CPURequestState",
+        "num_computed_tokens_np total_len last_sampled_tokens all_token_ids",
+        "a steady step advances it",
+    ),
+)
 SPECULATING_RUNNER = (
     Seam(f"{_RUNNER}._remove_request", "a request's drafts go with it", ("req_id",)),
     Seam(f"{_RUNNER}.add_requests", "a request's record of acceptance starts there"),
@@ -172,6 +189,10 @@ START_WORKER = Seam(
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
     "with drafts, NaN logits must be counted by request",
 )
+ASYNC_STEP = Seam(
+    "vllm.v1.engine.core:EngineCore.step_with_batch_queue",
+    "on a CPU, a step that ends a request must land before the next is run",
+)
 _STOCK = "vllm.v1.core.sched.async_scheduler:AsyncScheduler"
 _REQUEST = "vllm.v1.request:Request"
 _CLIENT = "vllm.v1.engine.core_client"
@@ -183,6 +204,8 @@ SCHEDULING = (
     ENGINE_CONFIG,
     WATCHDOG,
     START_WORKER,
+    ASYNC_STEP,
+    *fields("vllm.v1.engine.core:EngineCore", "batch_queue", "we read the newest step there"),
     Seam(f"{_STOCK}._update_after_schedule", "the ledger reserves there", ("scheduler_output",)),
     Seam(
         f"{_STOCK}.update_from_output",

@@ -31,12 +31,20 @@ class Sampler:
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling, kept: Tensor | None = None) -> Tensor:
-        count, width = logits.shape
-        tokens = torch.empty(count, dtype=torch.int64)
+        tokens = torch.empty(len(logits), dtype=torch.int64)
         columns = {
             name: getattr(sampling, name).to(dtype).contiguous()
             for name, dtype in _SAMPLING_DTYPES.items()
         }
+        converted = Sampling(**columns, top_p_of_whole=sampling.top_p_of_whole)
+        self.sample_into(tokens, logits, converted, kept)
+        return tokens
+
+    def sample_into(
+        self, tokens: Tensor, logits: Tensor, sampling: Sampling, kept: Tensor | None = None
+    ) -> None:
+        """It can be recorded, since it converts nothing: integers are int64, and the rest fp32."""
+        count, width = logits.shape
         self._library.call(
             abi.Sample(
                 rows=count,
@@ -44,8 +52,10 @@ class Sampler:
                 top_p_of_whole=sampling.top_p_of_whole,
                 logits=abi.rows("logits", logits, torch.float32, count, width),
                 kept=abi.rows("kept", kept, torch.float32, count, width),
-                tokens=tokens.data_ptr(),
-                **{name: abi.pointer(name, x, x.dtype, count) for name, x in columns.items()},
+                tokens=abi.pointer("tokens", tokens, torch.int64, count),
+                **{
+                    name: abi.pointer(name, getattr(sampling, name), dtype, count)
+                    for name, dtype in _SAMPLING_DTYPES.items()
+                },
             )
         )
-        return tokens

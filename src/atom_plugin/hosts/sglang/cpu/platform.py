@@ -42,12 +42,14 @@ def install() -> None:
     from sglang.srt import platforms
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
+    from atom_plugin.hosts.sglang.cpu import steady_worker
     from atom_plugin.hosts.sglang.model.attention import AtomAttentionBackend
 
     report.require_ours("platform", type(platforms.current_platform), AtomPlatform)
     register_attention_backend(NAME)(AtomAttentionBackend)
     seams.KV_BUDGET.wrap(_kv_budget)
     seams.READY.wrap(_warn_if_context_is_lowered)
+    steady_worker.install()
     seams.BIND_THREADS.replace(_keep_to_own_cores)
     seams.START_THREADS.replace(lambda **_: None)
     # Without graphs, nothing needs a step's inputs copied to fixed addresses.

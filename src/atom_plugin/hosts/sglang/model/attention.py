@@ -30,13 +30,13 @@ class AtomAttentionBackend(AttentionBackend):
         self.token_to_kv_pool = pool = runner.token_to_kv_pool
         windowed = isinstance(pool, SWAKVPool)
         require_ours("KV pool", type(pool.full_kv_pool if windowed else pool), kv_pools.LazyPool)
-        self._slots_by_request = runner.req_to_token_pool.req_to_token
-        self._page_size = pool.page_size
+        self.slots_by_request = runner.req_to_token_pool.req_to_token
+        self.page_size = pool.page_size
         limits = step_limits(runner.model_config.context_len)
         self._counting = torch.arange(limits.sequences + 1, device=runner.device)
         self._limits = limits
         self.planned_tokens = 0  # of the target's last step, with a graph's padding
-        self._plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
+        self.plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
         self._layers: dict[int, tuple[Any, KVCache, Plan]] = {}  # of a model of SGLang's own
         if isinstance(runner.model, AtomModel):
             runner.model.bind(self._memory_by_name)
@@ -57,9 +57,9 @@ class AtomAttentionBackend(AttentionBackend):
         slides = isinstance(pool, SWAKVPool) and layer is not None and pool.layers_mapping[layer][1]
         cache = kv_pools.views(pool, layer, state.spec)
         state.kernel = backend().for_cache(state.kernel, cache)
-        if slides not in self._plans:
-            self._plans[slides] = state.kernel.new_plan(self._limits)
-        return cache, self._plans[slides]
+        if slides not in self.plans:
+            self.plans[slides] = state.kernel.new_plan(self._limits)
+        return cache, self.plans[slides]
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         step, query_start_cpu = forward_batch, None
@@ -94,7 +94,7 @@ class AtomAttentionBackend(AttentionBackend):
     def plan_chains(self, requests: Tensor, starts: Tensor, positions: Tensor) -> None:
         """On a CPU, a verify step whose rows differ in length."""
         widths, lengths = starts.diff(), positions[starts[1:] - 1] + 1
-        slots = self._slots_by_request[requests.repeat_interleave(widths), positions]
+        slots = self.slots_by_request[requests.repeat_interleave(widths), positions]
         table = self._table(requests, int(lengths.max()))
         self._update_plans(Batch(starts, lengths, positions, table, slots, int(widths.max())))
 
@@ -105,15 +105,15 @@ class AtomAttentionBackend(AttentionBackend):
         self._update_plans(Batch(zeros, zeros[1:], nothing, table, nothing, 0))
 
     def _table(self, requests: Tensor, longest: int) -> Tensor:
-        return self._slots_by_request[:, : longest : self._page_size].index_select(0, requests)
+        return self.slots_by_request[:, : longest : self.page_size].index_select(0, requests)
 
     def _update_plans(self, batch: Batch) -> None:
         """Here the block table holds the slot at which each page starts."""
 
         def in_pages(slots: Tensor) -> Tensor:
-            return slots if self._page_size == 1 else slots // self._page_size
+            return slots if self.page_size == 1 else slots // self.page_size
 
-        for slides, plan in self._plans.items():
+        for slides, plan in self.plans.items():
             table, slots = batch.block_table, batch.slots
             if slides:
                 translate = self.token_to_kv_pool.translate_loc_from_full_to_swa

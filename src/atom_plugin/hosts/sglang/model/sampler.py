@@ -38,14 +38,12 @@ class AtomSampler(stock.Sampler):
         positions: Tensor,
     ) -> Tensor:
         logits, asked = logits_output.next_token_logits, sampling_info
-        seeds = getattr(asked, _SEEDS)
         sampling = Sampling(
-            # SGLang spells greedy as top_k=1 at temperature 1.
-            temperature=asked.temperatures.view(-1) * (asked.top_ks > 1),
+            temperature=temperatures(asked),
             top_k=asked.top_ks,
             top_p=asked.top_ps,
             min_p=asked.min_ps,
-            seeds=_random_seeds(len(logits)) if seeds is None else seeds,
+            seeds=seeds(asked),
             positions=positions,
             top_p_of_whole=True,
         )
@@ -66,6 +64,16 @@ class AtomSampler(stock.Sampler):
     def compute_logprobs_only(self, *args: Any, **kwargs: Any) -> None:
         with OurLogSoftmax():
             super().compute_logprobs_only(*args, **kwargs)
+
+
+def temperatures(sampling_info: Any) -> Tensor:
+    """SGLang spells greedy as top_k=1 at temperature 1."""
+    return sampling_info.temperatures.view(-1) * (sampling_info.top_ks > 1)
+
+
+def seeds(sampling_info: Any) -> Tensor:
+    given = getattr(sampling_info, _SEEDS)
+    return _random_seeds(len(sampling_info.top_ks)) if given is None else given
 
 
 def for_rows(sampling_info: Any, owners: Tensor) -> Any:
@@ -104,12 +112,12 @@ def _random_seeds(rows: int) -> Tensor:
 
 def _with_seeds(build: Callable[..., Any], cls: type, batch: Any, *args: Any) -> Any:
     sampling_info = build(cls, batch, *args)
-    seeds = _random_seeds(len(batch.reqs))
+    chosen = _random_seeds(len(batch.reqs))
     for row, request in enumerate(batch.reqs):
         if request.sampling_params.sampling_seed is not None:
-            seeds[row] = request.sampling_params.sampling_seed
+            chosen[row] = request.sampling_params.sampling_seed
     # SGLang drops a finished request's row with indices that are on the device.
-    sampling_info.sampling_seed = seeds.to(sampling_info.temperatures.device, non_blocking=True)
+    sampling_info.sampling_seed = chosen.to(sampling_info.temperatures.device, non_blocking=True)
     return sampling_info
 
 

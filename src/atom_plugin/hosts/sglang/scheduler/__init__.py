@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_disagg, get_parallel, get_schedule, g
 
 from atom_plugin.hosts import stopping
 from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.hosts.sglang.scheduler import liveness, logits, repairs, rulings
+from atom_plugin.hosts.sglang.scheduler import inline, liveness, logits, repairs, rulings
 from atom_plugin.hosts.sglang.seams import BEFORE_1_0
 from atom_plugin.scheduling.ledger import DELIVER, DROP_MIDDLE_CHUNK, Action, Ledger
 
@@ -49,8 +49,8 @@ class AtomScheduler(Scheduler):
             self.future_map._resolve_spec_extras = lambda batch: None
         uses_sampler = self.spec_algorithm.is_none() or self.has_our_drafts
         self._overlaps = not get_schedule().disable_overlap_schedule
-        # Where the model runs inline, the next step would hold a first token back.
-        self._hurries_first_tokens = (
+        # Where the model runs inline, the next step would hold a first or last token back.
+        self._lands_early = (
             self.device == "cpu" and self._overlaps and uses_sampler and not self.require_mlp_sync
         )
         if self.is_generation and uses_sampler:
@@ -58,6 +58,8 @@ class AtomScheduler(Scheduler):
             logits.let_grammars_stop(runner)
             if not getattr(runner.sampler, "marks_broken_rows", False):  # as only ours does
                 logits.mark_broken_rows(runner)
+        if self.device == "cpu" and self._overlaps:
+            inline.drop_stream_work(self)
         self._must_land_first = False
         self._middle_chunk_in_flight: tuple[Any, Req | None] = (None, None)  # result, request
 
@@ -68,6 +70,11 @@ class AtomScheduler(Scheduler):
             result = super().run_batch(batch, *args, **kwargs)
         if batch.forward_mode.is_extend():
             self._reserve_prefill(batch, result)
+        elif batch.spec_algorithm.is_none():
+            self.ledger.reserve_decode(result, batch.reqs)
+            self._must_land_first = self._lands_early and inline.may_end_a_request(
+                batch, result, self.ledger.steps_in_flight
+            )
         else:
             self._must_land_first = False
             reserve, max_sampled = self.ledger.reserve, _tokens_per_row(batch, result)
@@ -87,28 +94,35 @@ class AtomScheduler(Scheduler):
             if no_slot and req is not chunked and not BEFORE_1_0:
                 rulings.back_fill(batch, req)  # 1.0 plans its next step by the same mark.
         self._middle_chunk_in_flight = (result, chunked if chunked in batch.reqs else None)
-        self._must_land_first = self._hurries_first_tokens and any(
+        self._must_land_first = self._lands_early and any(
             req is not chunked and not req.output_ids for req in batch.reqs
         )
 
     def process_batch_result(self, batch: ScheduleBatch, result: Any) -> None:
         if result is _LANDED_EARLY:
             return
-        if self.is_generation and batch.reqs:
-            self._settle(batch, result)
-        with self._hiding_dropped_rows():
-            if self.is_generation and batch.reqs:
-                repairs.drop_logprobs_of_retracted(self, batch, result)
+        if not (self.is_generation and batch.reqs) or self._delivers_all(batch, result):
             super().process_batch_result(batch, result)
+        else:
+            self._settle(batch, result)
+            with self._hiding_dropped_rows():
+                repairs.drop_logprobs_of_retracted(self, batch, result)
+                super().process_batch_result(batch, result)
         for req in batch.reqs:
             if req.finished_reason is not None:
                 self.ledger.forget(req)
+        self._pulse.publish_counters()
         self._pulse.step_landed()
 
-    def _settle(self, batch: ScheduleBatch, result: Any) -> None:
+    def _delivers_all(self, batch: ScheduleBatch, result: Any) -> bool:
         for req in batch.reqs:
             if req.to_finish is not None or req.finished_reason is not None:
                 self.ledger.forget(req)
+        if result.copy_done is not None:
+            result.copy_done.synchronize()
+        return self.ledger.delivers_all(result, result.next_token_ids.tolist())
+
+    def _settle(self, batch: ScheduleBatch, result: Any) -> None:
         for req, ruling in self.ledger.settle(result, _sampled_tokens(batch, result)):
             if ruling is DELIVER:
                 continue
@@ -129,7 +143,6 @@ class AtomScheduler(Scheduler):
                 self._dropped.add(req)
         if result is self._middle_chunk_in_flight[0]:
             self._middle_chunk_in_flight = (None, None)
-        self._pulse.publish_counters()
 
     @contextlib.contextmanager
     def _hiding_dropped_rows(self) -> Iterator[None]:
@@ -222,8 +235,6 @@ def _tokens_per_row(batch: ScheduleBatch, result: Any) -> int:
 
 
 def _sampled_tokens(batch: ScheduleBatch, result: Any) -> Callable[[Req], Sequence[int]]:
-    if result.copy_done is not None:
-        result.copy_done.synchronize()
     tokens = result.next_token_ids.tolist()
     rows: Any = zip(tokens)
     if batch.forward_mode.is_decode() and not batch.spec_algorithm.is_none():

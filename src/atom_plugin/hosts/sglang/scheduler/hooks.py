@@ -8,7 +8,7 @@ from atom_plugin import activation
 from atom_plugin.hosts import report, stopping
 from atom_plugin.hosts.seams import Seam, fields
 from atom_plugin.hosts.sglang import HOST
-from atom_plugin.hosts.sglang.scheduler import AtomScheduler, liveness, logits, repairs
+from atom_plugin.hosts.sglang.scheduler import AtomScheduler, inline, liveness, logits, repairs
 from atom_plugin.hosts.sglang.seams import BEFORE_1_0
 
 _CLASS = "sglang.srt.managers.scheduler.Scheduler"
@@ -25,7 +25,7 @@ SEAMS: tuple[Seam, ...] = (
         "the token that marks a failed row must not reach the model",
         ("batch", "future_indices", "batch_result"),
     ),
-    Seam(f"{_STOCK}.get_next_batch_to_run", "a first token is delivered before it"),
+    Seam(f"{_STOCK}.get_next_batch_to_run", "a first or last token is delivered before it"),
     Seam(
         f"{_STOCK}.get_new_batch_prefill",
         "decode rows must not starve a chunked prompt",
@@ -62,7 +62,7 @@ else:
 
 
 def install() -> None:
-    HOST.check((*SEAMS, *repairs.SEAMS, *liveness.SEAMS, *logits.SEAMS))
+    HOST.check((*SEAMS, *inline.SEAMS, *repairs.SEAMS, *liveness.SEAMS, *logits.SEAMS))
     HookRegistry.register(_CLASS, AtomScheduler, HookType.REPLACE)
     HookRegistry.register(f"{_CLASS}.get_init_info", _verify, HookType.BEFORE)
     liveness.install()

@@ -67,7 +67,6 @@ def install() -> None:
     seams.wrap_unless_handed_over(DRAFT_STATES, lambda *_: False)
     seams.wrap_unless_handed_over(DRAFT_LAYERS, lambda *_, **__: None)
     seams.wrap_unless_handed_over(DRAFT_BYTES, _draft_bytes)
-    seams.wrap_unless_handed_over(FINISH, _finish_token_by_token)
     if not seams.BEFORE_1_0:
         seams.wrap_unless_handed_over(DRAFT_ROLE, _target_alone)
         seams.wrap_unless_handed_over(HAS_SEEDS, _samples_with_seed)
@@ -80,6 +79,8 @@ def _our_worker(*_: Any) -> type:
     from atom_plugin.hosts.sglang.speculation import edits, worker
 
     HOST.check([*worker.SEAMS, *edits.SEAMS])
+    if not hasattr(FINISH.resolve(), "__wrapped__"):  # only now: it is called for every token
+        FINISH.wrap(_finish_token_by_token)
     return worker.GraphWorker if on_gpu() else worker.CpuWorker
 
 

@@ -18,6 +18,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 from atom_plugin.hosts.vllm.cpu import runner_ops, sampler  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.platform import sizes_own_cache  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.speculating_runner import SpeculatingRunner  # noqa: E402
+from atom_plugin.hosts.vllm.cpu.steady_runner import SteadyRunner  # noqa: E402
 from atom_plugin.hosts.vllm.model.verification import verify_and_announce  # noqa: E402
 
 
@@ -35,9 +36,8 @@ class AtomWorker(CPUWorker):
 
     def init_device(self) -> None:
         set_num_threads = torch.set_num_threads  # The parent disables it.
-        if self.speculative_config:
-            HOST.check(seams.SPECULATING_RUNNER)
-            seams.CPU_RUNNER.replace(SpeculatingRunner)
+        HOST.check(seams.SPECULATING_RUNNER if self.speculative_config else seams.STEADY_RUNNER)
+        seams.CPU_RUNNER.replace(SpeculatingRunner if self.speculative_config else SteadyRunner)
         super().init_device()
         torch.set_num_threads = set_num_threads
 

@@ -17,7 +17,13 @@ from atom_plugin import activation
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import report, stopping
 from atom_plugin.hosts.vllm import HOST, seams
-from atom_plugin.hosts.vllm.scheduler import decode_shortcut, kv_blocks, liveness, nan_counts
+from atom_plugin.hosts.vllm.scheduler import (
+    decode_shortcut,
+    early_landing,
+    kv_blocks,
+    liveness,
+    nan_counts,
+)
 from atom_plugin.log import logger
 from atom_plugin.scheduling.ledger import DELIVER, NAN_TOKEN, Action, Ledger, Ruling
 
@@ -34,11 +40,14 @@ class AtomScheduler(AsyncScheduler):
         self.ledger: Ledger[Request] = Ledger()
         self._is_async = bool(config.scheduler_config.async_scheduling)
         self._samples = config.model_config.runner_type != "pooling" and not self.is_mm_encoder_only
-        self._computes_inline = (
+        self.computes_inline = (
             config.device_config.device_type == "cpu"
             and config.parallel_config.distributed_executor_backend == "uni"
+            and config.parallel_config.data_parallel_size == 1  # Replicas must keep in step.
         )
-        self._first_token_step: SchedulerOutput | None = None
+        self.awaited_step: SchedulerOutput | None = None  # Nothing is planned until it lands.
+        if self.computes_inline:
+            early_landing.install()
         self._steps_landed = 0
         decode_shortcut.install(self.kv_cache_manager)
         liveness.answer_status_calls()
@@ -59,8 +68,8 @@ class AtomScheduler(AsyncScheduler):
             max_sampled = 0 if request.is_prefill_chunk else 1 + len(drafts.get(request_id, ()))
             held = request.num_output_placeholders if self._is_async else None
             self.ledger.reserve(scheduler_output, request, max_sampled, held)
-            if self._computes_inline and max_sampled and not request.num_output_tokens:
-                self._first_token_step = scheduler_output
+            if self.computes_inline and max_sampled and not request.num_output_tokens:
+                self.awaited_step = scheduler_output
 
         if not scheduler_output.num_scheduled_tokens and not scheduler_output.preempted_req_ids:
             self._fail_request_that_cannot_fit()
@@ -100,8 +109,8 @@ class AtomScheduler(AsyncScheduler):
                 sampled.get(request.request_id, []).clear()
 
         self._steps_landed += bool(scheduler_output.num_scheduled_tokens)
-        if scheduler_output is self._first_token_step:
-            self._first_token_step = None
+        if scheduler_output is self.awaited_step:
+            self.awaited_step = None
         if hidden:
             scheduler_output = copy.copy(scheduler_output)
             scheduler_output.num_scheduled_tokens = dict(scheduler_output.num_scheduled_tokens)
@@ -165,17 +174,15 @@ class AtomScheduler(AsyncScheduler):
             reason = f"its {request.num_tokens} tokens do not fit in the KV cache"
             self._fail(request, self.ledger.fail(request, reason))
 
-    # Where the model runs inline, planning another step would hold a first token back until that
-    # step had been computed too.
     if hasattr(AsyncScheduler, "should_schedule"):
 
         def should_schedule(self) -> bool:
-            return self._first_token_step is None and super().should_schedule()
+            return self.awaited_step is None and super().should_schedule()
 
     else:  # vLLM 0.34
 
         def has_requests(self) -> bool:
-            return self._first_token_step is None and super().has_requests()
+            return self.awaited_step is None and super().has_requests()
 
     def status(self) -> liveness.EngineStatus:
         # A request that waits for a grammar, a KV transfer or its client's next input is not work.
