@@ -90,13 +90,14 @@ def peak_memory(process):
 
 
 @pytest.mark.slow
-def test_int8_at_load_with_an_fp8_cache():
-    fields = read_fields(SMOLLM) | {"quantization_config": {"quant_method": "atom_int8"}}
+@pytest.mark.parametrize("name, stored", [("atom_int8", "int8"), ("atom_w4a8", "int4")])
+def test_integers_at_load_with_an_fp8_cache(name, stored):
+    fields = read_fields(SMOLLM) | {"quantization_config": {"quant_method": name}}
     runner = Runner(SMOLLM, CpuBackend(), torch.bfloat16, fields=fields, fp8_cache=True)
-    prompt, args = checks.prompt(100), ("--quantization", "atom_int8", "--kv-cache-dtype", "fp8")
+    prompt, args = checks.prompt(100), ("--quantization", name, "--kv-cache-dtype", "fp8")
     ((tokens, logprobs),) = runner.greedy([prompt], lambda tokens: len(tokens) == 20)
     with Server(args=args) as server:
-        assert server.active["model"] == "Llama"
+        assert server.active["model"] == "Llama" and stored in server.active["weights"]
         miss, hit = (server.generate(prompt, 20) for _ in range(2))
     assert miss == hit and hit.cached_tokens
     assert (hit.tokens, hit.logprobs) == (tokens, logprobs)

@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config_file import read_fields
+from atom_plugin.weights.integers import INTEGER_FORMATS
 from tests import oracle
 from tests.models.families import edit_config, save
 from tests.models.test_checkpoint import rewrite
@@ -194,14 +195,23 @@ def test_two_ranks_with_a_wrong_input_scale_do_not(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "phi3", "granitemoe", "gpt_oss", "glm_moe_dsa"])
-def test_int8_at_load(tmp_path, family):
+def test_integers_at_load(tmp_path, family):
     fields = read_fields(str(save(tmp_path, family, **SMOOTH)))
-    fields["quantization_config"] = {"quant_method": "atom_int8"}
-    wanted, found = (
-        log_probabilities(Runner(tmp_path, CpuBackend(), torch.float32, fields=each).logits)
-        for each in (None, fields)
-    )
-    assert 1e-7 < divergences(wanted, found).median() < 1e-4  # steps of 1/127, squared
+    found = {None: log_probabilities(Runner(tmp_path, CpuBackend(), torch.float32).logits)}
+    for name in INTEGER_FORMATS:
+        asked = fields | {"quantization_config": {"quant_method": name}}
+        runner = Runner(tmp_path, CpuBackend(), torch.float32, fields=asked)
+        found[name] = log_probabilities(runner.logits)
+        assert torch.equal(runner.logits(PROMPTS[0], chunk=7), runner.logits(PROMPTS[0]))
+
+    def error(name, against=None):
+        return divergences(found[against], found[name]).median()
+
+    assert 1e-7 < error("atom_int8") < 1e-4  # steps of 1/127, squared
+    assert 10 < error("atom_int4") / error("atom_int8") < (255 / 15) ** 2
+    # Inputs in 8 bits lose about as much as weights in 8 bits do.
+    for name, twin in (("atom_w8a8", "atom_int8"), ("atom_w4a8", "atom_int4")):
+        assert 0.1 < error(name, against=twin) / error("atom_int8") < 3
 
 
 def error_of_an_fp8_cache(folder):
