@@ -12,7 +12,7 @@ from atom_plugin.models.config_file import read_fields
 from atom_plugin.weights.files import locate
 from atom_plugin.weights.index import index_files
 from ci.bench import limits
-from ci.bench.formats import BF16, EIGHT_BIT_INPUTS, FORMATS, fields_in
+from ci.bench.formats import BF16, FORMATS, fields_in
 from ci.bench.workloads import DECODE, PROMPT
 from tests.e2e.server import SMOLLM
 from tests.runner import Runner
@@ -96,14 +96,14 @@ class _Round(NamedTuple):
     decode_rate: float  # tokens/s
     bandwidth_share: float
     prompt_rate: float
-    peak_share: float
+    arithmetic_rate: float  # GOP/s
 
 
 class _InFormat:
     def __init__(self, model, name):
         backend, fields = _Weighing(), fields_in(model, name)
         self._runner = Runner(model, backend, torch.bfloat16, PROMPT.tokens_in, 1, fields=fields)
-        self.packed_bytes, self._rounds_inputs = backend.packed_bytes, name in EIGHT_BIT_INPUTS
+        self.packed_bytes = backend.packed_bytes
         self._operations = limits.Costs.of(fields).operations(0, PROMPT.tokens_in)
         self._prompt(PROMPT.tokens_in)  # so that no round pays for page faults
 
@@ -113,12 +113,11 @@ class _InFormat:
         self._runner.hidden([[5]])  # The plan stays at this step.
         model, token = self._runner.model, torch.tensor([5])
         step = seconds(lambda: model.logits(model.forward(token)), 15)
-        peak = machine.int8_peak if self._rounds_inputs else machine.float_peak
         return _Round(
             decode_rate=1 / step,
             bandwidth_share=self.packed_bytes / step / 1e9 / machine.bandwidth,
             prompt_rate=PROMPT.tokens_in / prompt,
-            peak_share=self._operations / prompt / 1e9 / peak,
+            arithmetic_rate=self._operations / prompt / 1e9,
         )
 
     def _prompt(self, tokens):
@@ -139,12 +138,12 @@ def formats(model, rounds, wanted):
                 found[name].append(each.timed(machines[-1]))
     medians = {name: _Round(*_medians(their_rounds)) for name, their_rounds in found.items()}
     print("| model only | packed, MB | decoding, tokens/s | share of the bandwidth", end=" ")
-    print(f"| {PROMPT.name}, tokens/s | share of the peak | against bf16 |\n{'|---' * 7}|")
+    print(f"| {PROMPT.name}, tokens/s | its GOP/s | against bf16 |\n{'|---' * 7}|")
     for name, each in medians.items():
         gain = f"{each.prompt_rate / medians[BF16].prompt_rate:.2f}" if BF16 in medians else ""
         print(f"| {name} | {loaded[name].packed_bytes / 1e6:.0f} | {each.decode_rate:.1f}", end=" ")
         print(f"| {each.bandwidth_share:.0%} | {each.prompt_rate:.0f}", end=" ")
-        print(f"| {each.peak_share:.0%} | {gain} |")
+        print(f"| {each.arithmetic_rate:.0f} | {gain} |")
     limit = "\nThe machine: {:.1f} GB/s, {:.0f} GFLOP/s, and {:.0f} GOP/s on 8-bit inputs."
     print(limit.format(*_medians(machines)))
 

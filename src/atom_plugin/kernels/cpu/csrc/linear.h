@@ -134,8 +134,10 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
             tile.panels = w->panels + start + column / PANEL * panel_bytes;
             // The tiles share the fetching of the next strip, so that memory is never idle.
             tile.upcoming = tile.panels + ceil_div(width, PANEL) * panel_bytes;
-            if (tile.read_once) tile.upcoming = tile.panels + STREAM_AHEAD;
-            tile.stream_end = tile.panels + panel_bytes;
+            if (rows <= WIDE_ROWS) {  // Memory is the limit, and it is fastest read just ahead.
+                tile.upcoming = tile.panels + STREAM_AHEAD;
+                tile.stream_end = tile.panels + panel_bytes;
+            }
             if (!quantised) tile.panels += column_offset(w->dtype, 0, column);
             for (i64 t = 0; t < count; t++, tile.upcoming += bytes / count) {
                 const i64 height = length(tile_rows[t]);

@@ -34,8 +34,8 @@ typedef struct {
     // Read into the cache meanwhile, from each of the strip's panels.
     const char *upcoming;
     i64 upcoming_step;
-    bool read_once;          // so it need not push anything else out of the caches
-    const char *stream_end;  // then, where the first panel ends
+    const char *stream_end;  // given, that is in the same panels, of which the first ends here
+    bool read_once;          // so such a stream need not push anything else out of the caches
     Lines *lines;            // given, these are read instead
 } Tile;
 
@@ -89,13 +89,9 @@ typedef vec Sums[TILE_ROWS][2 * VECTORS];
     UNROLL for (int r = 0; r < shape.rows; r++) \
         UNROLL for (int v = 0; v < shape.vectors; v++)
 
-INLINE bool is_streamed(const Shape shape, const Tile *tile) {
-    return shape.rows <= WIDE_ROWS && tile->read_once;
-}
-
 // Past their panels' ends, the streams go on in those of the next strip.
 INLINE void follow_streams(const Shape shape, Tile *tile) {
-    if (!is_streamed(shape, tile) || tile->upcoming < tile->stream_end) return;
+    if (shape.rows > WIDE_ROWS || !tile->stream_end || tile->upcoming < tile->stream_end) return;
     tile->upcoming += (shape.vectors * LANES - 1) / PANEL * tile->panel_bytes;
     tile->stream_end = tile->upcoming + tile->panel_bytes;
 }
@@ -104,7 +100,7 @@ INLINE void fetch_upcoming(const Shape shape, const Tile *tile, const int bytes)
     UNROLL for (int column = 0; column < shape.vectors * LANES; column += PANEL)
         UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) {
             const char *wanted = tile->upcoming + column / PANEL * tile->panel_bytes + line;
-            if (is_streamed(shape, tile)) __builtin_prefetch(wanted, 0, 0);
+            if (shape.rows <= WIDE_ROWS && tile->read_once) __builtin_prefetch(wanted, 0, 0);
             else __builtin_prefetch(wanted, 0, 2);
         }
 }
