@@ -31,8 +31,8 @@ def gguf(model, dtype):
 def servers(model, dtype, layouts, ik_server):
     """Each with flash attention and without. ik_llama.cpp takes part if its program is given."""
     programs = {"llama.cpp": [PROGRAMS / "llama-server"]}
-    if ik_server:
-        programs["ik_llama.cpp"] = [ik_server, "-rtr"]  # it repacks the weights as it loads them
+    if ik_server:  # It repacks the weights as it loads them, and leaves no llama.log behind.
+        programs["ik_llama.cpp"] = [ik_server, "-rtr", "--log-disable"]
     for family, (slots, context), flash in itertools.product(programs, layouts, ("on", "off")):
         command = [*programs[family], "--threads", len(CORES)]
         # Its cache of earlier prompts only costs time here. A slot still keeps its last one.

@@ -107,11 +107,14 @@ def test_an_input_order_is_checked():
         CpuBackend().linear(Projection(replace(weight, input_order=order)))
 
 
-def test_int4_loses_less_than_plain_rounding_to_its_range():
-    weight = random(64, 1024)
-    groups = weight.view(-1, 64)
-    step = (groups.amax(1) - groups.amin(1)) / 15
-    assert (to_int4(weight).dense() - weight).square().mean() < step.square().mean() / 12
+def test_int4_loses_less_than_q4_0_and_keeps_each_groups_largest_weight():
+    weight = random(2048, 32)
+    peaks = weight.abs().argmax(1, keepdim=True)
+    step = weight.gather(1, peaks) / -8
+    q4_0, ours = (weight / step).round().clamp(max=7) * step, to_int4(weight).dense()
+    assert (ours - weight).square().mean() < 0.9 * (q4_0 - weight).square().mean()
+    # Only the scale's rounding to bf16 moves it.
+    torch.testing.assert_close(ours.gather(1, peaks), weight.gather(1, peaks), atol=0, rtol=2**-8)
 
 
 def test_int4_of_zeros_one_sign_and_tiny_weights():

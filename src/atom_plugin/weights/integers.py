@@ -9,8 +9,7 @@ from torch import Tensor
 from atom_plugin.quantised import SMALLEST_SCALE, Element, InputQuant, Quantised, in_groups
 
 _INT8_GROUP = 128  # its scales add 3% to the bytes that a step reads
-_INT4_GROUP = 64  # with a scale and a zero point, 4.375 bits a weight
-_INT4_CLIPPINGS = (1.0, 0.93, 0.86)  # the parts of a group's range that are tried
+_INT4_GROUP = 32  # 4.75 bits a weight in all. With 64, models lose more than in llama.cpp's Q4_0.
 _PIECE = 2**17  # weights, so that their fp32 copies stay in a CPU's cache
 
 
@@ -46,12 +45,18 @@ def to_int4(weight: Tensor) -> Quantised:
 
 
 def _encode_int4(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scales and zero points, by whichever clipping loses least of each group."""
+    """Codes, scales and zero points. A group's largest weight lies on the first or last code.
+
+    Clipping that weight would lower the squared error, but it costs a model far more than it saves.
+    """
     groups = in_groups(values.float(), _INT4_GROUP)
     lowest, highest = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
-    clippings = groups.new_tensor(_INT4_CLIPPINGS).view(-1, 1, 1, 1)
-    steps = ((highest - lowest) * clippings / 15).bfloat16().float().clamp(min=SMALLEST_SCALE)
-    zero_points = (7.5 - (highest + lowest) / 2 / steps).round().clamp(0, 15)
+    peak, width = torch.maximum(highest, -lowest), (highest - lowest).clamp(min=SMALLEST_SCALE)
+    # The peak's share of the 15 steps is rounded both ways, and the one that loses less is kept.
+    share = (peak / width * 15).floor()
+    steps_to_peak = torch.stack([share, share + 1]).clamp(7, 15)
+    steps = (peak / steps_to_peak).bfloat16().float().clamp(min=SMALLEST_SCALE)
+    zero_points = torch.where(highest > -lowest, 15 - steps_to_peak, steps_to_peak)
     scaled = groups / steps
     errors = scaled.round().clamp_(-zero_points, 15 - zero_points).sub_(scaled)
     best = (errors.norm(dim=-1, keepdim=True) * steps).argmin(0, keepdim=True)
