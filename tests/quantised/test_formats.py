@@ -13,8 +13,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
+from atom_plugin.layers.vocabulary import EMBEDDING, HEAD
 from atom_plugin.models.config_file import read_fields
-from atom_plugin.weights.integers import INTEGER_FORMATS
+from atom_plugin.weights.integers import INTEGER_FORMATS, to_int8
 from tests import oracle
 from tests.models.families import edit_config, save
 from tests.models.test_checkpoint import rewrite
@@ -196,7 +197,12 @@ def test_two_ranks_with_a_wrong_input_scale_do_not(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen2", "phi3", "granitemoe", "gpt_oss", "glm_moe_dsa"])
 def test_integers_at_load(tmp_path, family):
-    fields = read_fields(str(save(tmp_path, family, **SMOOTH)))
+    undamped = {"residual_multiplier": 1.0} if family == "granitemoe" else {}
+    fields = read_fields(str(save(tmp_path, family, **SMOOTH, **undamped)))
+    # The head is INT8 in every format. Rounded beforehand, its error does not hide the layers'.
+    tensors = load_file(tmp_path / "model.safetensors")
+    head = HEAD if HEAD in tensors else EMBEDDING
+    rewrite(tmp_path, {head: to_int8(tensors[head]).dense()})
     found = {None: log_probabilities(Runner(tmp_path, CpuBackend(), torch.float32).logits)}
     for name in INTEGER_FORMATS:
         asked = fields | {"quantization_config": {"quant_method": name}}
