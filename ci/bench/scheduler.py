@@ -4,6 +4,7 @@ Run it from the repository's root, in a host's environment: python -m ci.bench.s
 """
 
 import argparse
+import functools
 import gc
 import importlib
 import random
@@ -137,16 +138,19 @@ def async_on_and_off(rounds):
         server.generate_together([{"prompt": prompt(), "max_tokens": 64} for _ in range(clients)])
         return 64 * clients / (time.perf_counter() - start)
 
-    print("| async | first token, ms | tokens/s, 1 client | tokens/s, 16 clients |")
-    print("|---|---|---|---|")
-    for enabled in (True, False):
-        with Server(async_scheduling=enabled) as server:
-            laps = [
-                (first_token_ms(server), tokens_a_second(server, 1), tokens_a_second(server, 16))
-                for _ in range(1 + rounds)
-            ]
-        cells = [f"{statistics.median(column):.1f}" for column in zip(*laps[1:], strict=True)]
-        print(f"| {'on' if enabled else 'off'} | {' | '.join(cells)} |")
+    measures = {
+        "first token, ms": first_token_ms,
+        "tokens/s, 1 client": functools.partial(tokens_a_second, clients=1),
+        "tokens/s, 16 clients": functools.partial(tokens_a_second, clients=16),
+    }
+    print(f"| {HOST} | async on | off | median ratio | quartiles |\n|---|---|---|---|---|")
+    pair = Server(async_scheduling=True), Server(async_scheduling=False)
+    with pair[0], pair[1]:
+        for name, measure in measures.items():
+            laps = [[measure(server) for server in pair] for _ in range(1 + rounds)][1:]
+            on, off = map(statistics.median, zip(*laps, strict=True))
+            low, ratio, high = statistics.quantiles([on / off for on, off in laps])
+            print(f"| {name} | {on:.1f} | {off:.1f} | {ratio:.2f} | {low:.2f} to {high:.2f} |")
 
 
 def main():

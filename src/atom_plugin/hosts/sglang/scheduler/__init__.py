@@ -72,8 +72,11 @@ class AtomScheduler(Scheduler):
             self._reserve_prefill(batch, result)
         elif batch.spec_algorithm.is_none():
             self.ledger.reserve_decode(result, batch.reqs)
-            self._must_land_first = self._lands_early and inline.may_end_a_request(
-                batch, result, self.ledger.steps_in_flight
+            # Under a queue, room that is freed early would admit requests in more, smaller steps.
+            self._must_land_first = (
+                self._lands_early
+                and not self.waiting_queue
+                and inline.may_end_a_request(batch, result, self.ledger.steps_in_flight)
             )
         else:
             self._must_land_first = False
