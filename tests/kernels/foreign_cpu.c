@@ -42,7 +42,7 @@ static void check(i64 dtype) {
     Rows rows = {(char *)x, stride}, logits = {(char *)products, TOKENS * 4};
 
     Weights weights = {calloc(160 * 64, 4), dtype, dtype, WIDTH, TOKENS, CHUNK, .scale = 1};
-    run(PACK, &(Pack){weights, rows, {0}, 0});
+    run(PACK, &(Pack){weights, .source = rows});
     run(LINEAR, &(Linear){weights, TOKENS, F32, rows, logits});
     EACH(t, TOKENS) EACH(u, TOKENS) {
         int sum = 0;
@@ -54,7 +54,7 @@ static void check(i64 dtype) {
     EACH(t, TOKENS) EACH(f, WIDTH) codes[t][f] = plain[t][f];
     static float coded[TOKENS][TOKENS], unit = 1;
     weights = (Weights){calloc(160, 68), dtype, INT8, WIDTH, TOKENS, MAX_SPAN, .scale = 1};
-    run(PACK, &(Pack){weights, {(char *)codes, WIDTH}, {(char *)&unit, 0}, 0});
+    run(PACK, &(Pack){weights, {(char *)codes, WIDTH}, .scales = {(char *)&unit, 0}});
     run(LINEAR, &(Linear){weights, TOKENS, F32, rows, {(char *)coded, TOKENS * 4}});
     EACH(t, TOKENS) EACH(u, TOKENS) expect("INT8", coded[t][u], products[t][u], 1e-4);
 
