@@ -57,7 +57,9 @@ def test_a_misspelt_field_is_an_error():
 @pytest.mark.slow
 def test_under_address_sanitizer():
     library = build("-O1", "-DEMULATE_BF16", "-fsanitize=address")
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    # Without C++'s runtime beside it, it stops at the first exception that an import throws.
+    asked = (["gcc", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
+    runtime = " ".join(subprocess.check_output(each, text=True).strip() for each in asked)
     run_tests_on(
         library,
         "not fork",

@@ -180,6 +180,11 @@ static void divide_slab(Slab *slab, i64 count) {
     const i64 work = rows / slab->blocks * units * UNIT * w->inputs * count;
     const i64 parts_each = min(ceil_div(work, threads * MIN_TASK_WORK), TASKS_PER_THREAD);
     slab->column_parts = min(units * UNIT / slab->grain, ceil_div(threads * parts_each, count));
+    // One more block, of fewer rows, may fill the threads' last round.
+    const i64 blocks = slab->blocks, parts = slab->column_parts;
+    if (count == 1 && blocks > 1 && blocks < slab->tiles &&
+        ceil_div((blocks + 1) * parts, threads) == ceil_div(blocks * parts, threads))
+        slab->blocks++;
 }
 
 // No slab may be empty. `staging` has staged_row_bytes for each of their rows.
