@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import Batch, KVCache, Limits, TensorParallelGroup
+from atom_plugin.contract import Batch, KVCache, Limits, Mesh, TensorParallelGroup
 from atom_plugin.kernels.interface import Backend, Plan
 from atom_plugin.kernels.verify import paged_cases
 from atom_plugin.layers.state import PagedKV
@@ -31,13 +31,12 @@ class Runner:
         fields: Mapping[str, Any] | None = None,  # in place of its config.json
         fp8_cache: bool = False,
         part: Part = WHOLE,
+        mesh: Mesh | None = None,  # in place of `ranks`
     ) -> None:
         source = Source.at(str(model), fields or read_fields(str(model)))
-        limits, tp_group = (
-            Limits(context * sequences, sequences, context),
-            ranks or TensorParallelGroup(),
-        )
-        self.model = load_model(source, dtype, backend, limits, tp_group, fp8_cache, part)
+        limits = Limits(context * sequences, sequences, context)
+        mesh = mesh or Mesh(ranks or TensorParallelGroup())
+        self.model = load_model(source, dtype, backend, limits, mesh, fp8_cache, part)
         self.sampler, self._device = backend.sampler(), backend.device
         blocks = -(-context // BLOCK) * sequences
         self._table = torch.randperm(blocks, dtype=torch.int32).view(sequences, -1)
@@ -56,10 +55,15 @@ class Runner:
     def reset(self) -> None:
         self._lengths = [0] * len(self._lengths)
 
-    def hidden(self, chunks: Sequence[Tokens], earlier: Tensor | None = None) -> Sequence[Tensor]:
+    def hidden(
+        self,
+        chunks: Sequence[Tokens],
+        earlier: Mapping[str, Tensor] | None = None,
+        replica_tokens: Sequence[int] = (),
+    ) -> Sequence[Tensor]:
         """Appends chunks[i] to sequence i, and returns each chunk's hidden states.
 
-        A later stage takes the hidden states of the `earlier` one in place of the tokens.
+        A later stage takes what the `earlier` one has handed on, in place of the tokens.
         """
         sizes = [len(chunk) for chunk in chunks]
         starts = self._lengths[: len(chunks)]
@@ -73,7 +77,7 @@ class Runner:
         on_device = (each.to(self._device) for each in indices)
         self._plan.update(Batch(*on_device, max(sizes), offsets, torch.tensor(ends)))
         tokens = torch.tensor([token for chunk in chunks for token in chunk], device=self._device)
-        return self.model.forward(tokens if earlier is None else earlier).split(sizes)
+        return self.model.forward(earlier or tokens, replica_tokens).split(sizes)
 
     def step(self, chunks: Sequence[Tokens]) -> list[Tensor]:
         """As `hidden`, but returns logits."""

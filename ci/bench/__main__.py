@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ci.bench import memory, perplexity, roofline, scaling, serving, sparse, speculation
+from ci.bench import memory, perplexity, roofline, scaling, serving, shares, sparse, speculation
 from ci.bench.comparisons import COMPARISONS, LARGE, MEDIUM
 from ci.bench.contenders import CORES, CPU, SGLANG, VLLM, unwind_on_signals
 from tests.e2e.server import SMOLLM
@@ -28,6 +28,7 @@ ALONE = {
     "perplexity": lambda args, wanted: perplexity.main([MEDIUM, LARGE], wanted),
     "formats": lambda args, wanted: perplexity.at_load(SMOLLM),
     "memory": lambda args, wanted: memory.main(),
+    "shares": lambda args, wanted: shares.main(),
     "scaling": lambda args, wanted: scaling.main(),
     "sparse": lambda args, wanted: sparse.main(),
     "speculation": lambda args, wanted: speculation.main(),

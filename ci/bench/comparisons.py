@@ -104,6 +104,17 @@ def _ranks(model, lean, ik_server):
     yield _for_one_client(model, "two ranks", "--tensor-parallel-size", 2)
 
 
+def _scale_out(model, lean, ik_server):
+    divisions = {
+        ONE_RANK: (),
+        "two replicas": ("--data-parallel-size", 2),
+        "two expert ranks": ("--tensor-parallel-size", 2, "--enable-expert-parallel"),
+    }
+    for name, flags in divisions.items():
+        bounds = "--max-model-len", _SHORT_CONTEXT, "--kv-cache-memory-bytes", 512 << 20
+        yield ours(model, *bounds, *flags, family=name)
+
+
 COMPARISONS = {
     "dense": Comparison(
         "SmolLM2-135M",
@@ -131,4 +142,5 @@ COMPARISONS = {
     ),
     # The smaller models' heads do not divide by two.
     "ranks": Comparison("SmolLM2-1.7B", LARGE, _ranks, (DECODE, PROMPT), baseline=ONE_RANK),
+    "scale-out": Comparison("Granite MoE", GRANITE, _scale_out, (SIXTEEN,), baseline=ONE_RANK),
 }

@@ -75,6 +75,7 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
+    is_transferred: bool = False  # to or from other servers, so a kernel may not rearrange it
 
     @staticmethod
     def within(memory: Tensor, spec: AttentionSpec) -> "KVCache":
@@ -148,3 +149,39 @@ class TensorParallelGroup:
     def all_gather_into(self, out: Tensor, x: Tensor) -> Tensor:
         """As many of `all_gather`'s columns as `out` has, which it returns."""
         return out.copy_(self.all_gather(x)[:, : out.shape[1]])
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """How the ranks of one stage divide a model, as one of them sees it."""
+
+    # A replica's ranks. They divide its heads, its dense MLPs and its vocabulary.
+    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
+    # Every rank of the replicas that share their experts, replica by replica.
+    replicas_group: TensorParallelGroup | None = None
+    # A layer's experts are dealt into this many runs. The ranks that get one run slice each expert.
+    ep_size: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self._expert_group.size // self.tp_group.size
+
+    @property
+    def replica(self) -> int:
+        return self._expert_group.rank // self.tp_group.size
+
+    @property
+    def ep_rank(self) -> int:
+        return self._expert_group.rank // self.expert_tp_size
+
+    @property
+    def expert_tp_size(self) -> int:
+        return self._expert_group.size // self.ep_size
+
+    @property
+    def expert_tp_rank(self) -> int:
+        return self._expert_group.rank % self.expert_tp_size
+
+    @property
+    def _expert_group(self) -> TensorParallelGroup:
+        return self.replicas_group or self.tp_group

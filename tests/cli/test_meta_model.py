@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from atom_plugin.cli import meta_model
-from atom_plugin.contract import Limits
+from atom_plugin.contract import Limits, Mesh
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.loading import Source
 from atom_plugin.weights.index import read_index
@@ -17,7 +17,9 @@ pytestmark = pytest.mark.slow
 def built(folder, index, rank=0, ranks=1):
     source, backend = Source(read_fields(str(folder)), index), meta_model.reference_backend()
     limits = Limits(tokens=64, sequences=4, context=1)
-    return meta_model.build(source, torch.bfloat16, backend, limits, meta_model.Rank(rank, ranks))
+    return meta_model.build(
+        source, torch.bfloat16, backend, limits, Mesh(meta_model.Rank(rank, ranks))
+    )
 
 
 def assert_implied_as_stored(folder, *rank):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import HOST
+from tests.e2e.network import private_network
 from tests.e2e.server import GPT2, Server
 
 
@@ -34,6 +35,13 @@ def _serve(model_class, **options):
 def server():
     """SmolLM2 in bf16, with default settings."""
     yield from _serve("Llama", tools=True)
+
+
+@pytest.fixture
+def is_private():
+    """The test, and the servers that it starts, have a network of their own if that is allowed."""
+    with private_network() as allowed:
+        yield allowed
 
 
 @pytest.fixture

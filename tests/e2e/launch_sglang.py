@@ -1,9 +1,18 @@
 """How the end-to-end suite starts SGLang and talks to it."""
 
-from tests.e2e.server import ADMIN_KEY, Output
+import contextlib
+import random
+import threading
+
+import httpx
+
+from tests.e2e.server import ADMIN_KEY, Output, free_port, with_transports
 
 PREEMPTIONS = "sglang:num_retracted_requests_total"
 RUNNING = "sglang:num_running_reqs"
+RANK_TITLES = ("sglang::scheduler",)
+NETWORK_CONNECTOR = "mooncake_tcp"
+_BOOTSTRAP_PORT = "--disaggregation-bootstrap-port"
 _SMALL_PAGE = 16
 _NATIVE_NAMES = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 
@@ -16,10 +25,9 @@ def command(options, port, scratch):
         argv = [options.bin / "sglang", "serve"]
     argv += ["--model-path", options.model, "--host", "127.0.0.1", "--port", port]
     argv += ["--enable-metrics", "--enable-cache-report", "--admin-api-key", ADMIN_KEY]
-    env = {
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
-        "PROMETHEUS_MULTIPROC_DIR": str(scratch),
-    }
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(scratch)}
+    if options.replicas == 1 and "--nnodes" not in options.args:  # Only those need a port to meet.
+        env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
     if options.activation == "config":
         (scratch / "serve.yaml").write_text("plugin: atom\n")
         argv += ["--config", scratch / "serve.yaml"]
@@ -28,25 +36,69 @@ def command(options, port, scratch):
     if options.context:
         argv += ["--context-length", options.context]
     if options.chunk:
-        argv += ["--chunked-prefill-size", options.chunk]
+        sharing = options.replicas if options.deals_experts else 1
+        argv += ["--chunked-prefill-size", options.chunk * sharing]
     if options.kv_tokens:
         argv += ["--page-size", _SMALL_PAGE, "--max-total-tokens", options.kv_tokens]
         # SGLang admits only what it expects to fit, so it must be made to expect too little.
         env["SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION"] = "2"
     if not options.async_scheduling:
         argv += ["--disable-overlap-schedule"]
-    if options.ranks > 1:
-        argv += ["--tp-size", options.ranks]
+    ranks = options.ranks * (options.replicas if options.deals_experts else 1)
+    if ranks > 1:
+        argv += ["--tp-size", ranks]
+    if options.stages > 1:
+        argv += ["--pp-size", options.stages]
+    if options.replicas > 1:
+        argv += ["--dp-size", options.replicas]
+    if options.deals_experts:
+        argv += ["--ep-size", ranks, *["--enable-dp-attention"] * (options.replicas > 1)]
     if options.tools:
         argv += ["--tool-call-parser", "hermes"]
     return [str(argument) for argument in argv], env
 
 
-def generate(server, prompt, max_tokens, sampling):
+def node_args(rank, address, port):
+    """Of one of two nodes, which meet at the first one's address."""
+    return tuple(f"--nnodes 2 --node-rank {rank} --dist-init-addr {address}:{port}".split())
+
+
+def transfer_options(connector, role, folder):
+    args = "--disaggregation-mode", role, "--disaggregation-transfer-backend", connector
+    args += _BOOTSTRAP_PORT, str(free_port()), "--num-reserved-decode-tokens", "2"
+    return {"args": args, "env": {"PYTHONPATH": with_transports()}}
+
+
+def routing(replica):
+    """The headers and the fields of a request for that replica."""
+    return {}, {} if replica is None else {"routed_dp_rank": replica}
+
+
+def generate_apart(prefill, decode, prompt, max_tokens, sampling, between):
+    """As a router does it. `between` is called before the decode server is asked."""
+    args = prefill.options.args
+    room = {"bootstrap_host": "127.0.0.1", "bootstrap_room": random.getrandbits(62)}
+    room["bootstrap_port"] = int(args[args.index(_BOOTSTRAP_PORT) + 1])
+
+    def ask_for_prefill():
+        with contextlib.suppress(httpx.HTTPError):  # The decode server's answer tells.
+            generate(prefill, prompt, max_tokens, sampling, **room)
+
+    threading.Thread(target=ask_for_prefill, daemon=True).start()
+    between()
+    return generate(decode, prompt, max_tokens, sampling, **room)
+
+
+def check_kv_was_transferred(decode):
+    assert "Prefill batch" not in decode.log
+
+
+def generate(server, prompt, max_tokens, sampling, **body):
     params = {_NATIVE_NAMES.get(name, name): value for name, value in sampling.items()}
     params = {"max_new_tokens": max_tokens, "ignore_eos": True, **params}
     wanted = params.pop("logprobs", 0) is not None
-    reply = _post(server, input_ids=prompt, sampling_params=params, return_logprob=wanted)
+    body |= routing(params.pop("replica", None))[1]
+    reply = _post(server, input_ids=prompt, sampling_params=params, return_logprob=wanted, **body)
     logprobs = [logprob for logprob, *_ in reply["meta_info"].get("output_token_logprobs", ())]
     return Output(reply["output_ids"], logprobs, reply["meta_info"]["cached_tokens"])
 
@@ -56,10 +108,6 @@ def prompt_logprobs(server, prompt):
     params = {"max_new_tokens": 1, "temperature": 0}
     reply = _post(server, input_ids=prompt, sampling_params=params, logprob_start_len=0)
     return [logprob for logprob, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
-
-
-def engine_title(ranks):
-    return "sglang::scheduler" + ("" if ranks == 1 else f"_TP{ranks - 1}")
 
 
 def _post(server, **body):

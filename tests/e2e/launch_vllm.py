@@ -1,9 +1,13 @@
 """How the end-to-end suite starts vLLM and talks to it."""
 
-from tests.e2e.server import Output
+import json
+
+from tests.e2e.server import Output, free_port, wait_until, with_transports
 
 PREEMPTIONS = "vllm:num_preemptions_total"
 RUNNING = "vllm:num_requests_running"
+RANK_TITLES = "VLLM::Worker", "VLLM::EngineCore"  # An engine with one rank has no worker.
+NETWORK_CONNECTOR = "NixlConnector"
 _SMALL_BLOCK = 16
 
 
@@ -31,15 +35,61 @@ def command(options, port, scratch):
         argv += ["--no-async-scheduling"]
     if options.ranks > 1:
         argv += ["--tensor-parallel-size", options.ranks]
+    if options.stages > 1:
+        argv += ["--pipeline-parallel-size", options.stages]
+    if options.replicas > 1:
+        argv += ["--data-parallel-size", options.replicas]
+    if options.deals_experts:
+        argv += ["--enable-expert-parallel"]
     if options.tools:
         argv += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     return [str(argument) for argument in argv], {}
 
 
-def generate(server, prompt, max_tokens, sampling):
+def node_args(rank, address, port):
+    """Of one of two nodes, which meet at the first one's address."""
+    args = f"--nnodes 2 --node-rank {rank} --master-addr {address} --master-port {port}"
+    return (*args.split(), *["--headless"] * rank)
+
+
+def transfer_options(connector, role, folder):
+    config = {"kv_connector": connector, "kv_buffer_device": "cpu"}
+    config["kv_role"] = {"prefill": "kv_producer", "decode": "kv_consumer"}[role]
+    args = ()
+    if connector == "ExampleConnector":
+        config["kv_connector_extra_config"] = {"shared_storage_path": str(folder / "kv")}
+        args = ("--no-enable-chunked-prefill",)
+    env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), "UCX_NET_DEVICES": "lo"}
+    env |= {"UCX_TLS": "tcp", "PYTHONPATH": with_transports()}
+    return {"args": ("--kv-transfer-config", json.dumps(config), *args), "env": env}
+
+
+def routing(replica):
+    """The headers and the fields of a request for that replica."""
+    return {} if replica is None else {"X-data-parallel-rank": str(replica)}, {}
+
+
+def generate_apart(prefill, decode, prompt, max_tokens, sampling, between):
+    """As a router does it. `between` is called before the decode server is asked."""
+    reply = _complete(prefill, prompt, 1, {"kv_transfer_params": {"do_remote_decode": True}})
+    between()
+    where = {"kv_transfer_params": reply.get("kv_transfer_params")}
+    return generate(decode, prompt, max_tokens, sampling | where)
+
+
+def check_kv_was_transferred(decode):
+    wait_until(lambda: decode.metrics()["vllm:external_prefix_cache_hits_total"] >= 192)
+
+
+def _complete(server, prompt, max_tokens, sampling):
     body = {"model": server.options.model, "prompt": prompt, "max_tokens": max_tokens}
     body |= {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, **sampling}
-    reply = server.http.post("/v1/completions", json=body).raise_for_status().json()
+    headers, _ = routing(body.pop("replica", None))
+    return server.http.post("/v1/completions", json=body, headers=headers).raise_for_status().json()
+
+
+def generate(server, prompt, max_tokens, sampling):
+    reply = _complete(server, prompt, max_tokens, sampling)
     (choice,) = reply["choices"]
     cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
     logprobs = choice["logprobs"]["token_logprobs"] if choice["logprobs"] else []
@@ -52,7 +102,3 @@ def prompt_logprobs(server, prompt):
     reply = server.http.post("/v1/completions", json=body).raise_for_status().json()
     rows = reply["choices"][0]["prompt_logprobs"]
     return [row[str(token)]["logprob"] for token, row in zip(prompt[1:], rows[1:], strict=True)]
-
-
-def engine_title(ranks):
-    return "EngineCore" if ranks == 1 else f"Worker_TP{ranks - 1}"

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,33 +144,43 @@ def check_nan_fails_alone(server):
     assert server.health() == 200
 
 
-def check_losing_the_engine_ends_the_server(server, kill):
-    """Freeze the engine under a streaming and a plain client, and then kill it or leave it."""
+def check_losing_the_engine_ends_the_server(server, kill, replica=None):
+    """Freeze the engine, and then kill it or leave it."""
     engine = server.engine()
+    check_a_fault_ends_the_server(server, engine.suspend, engine.kill if kill else None, replica)
+    assert ("ATOM_STALL_TIMEOUT" in server.log) != kill
+
+
+def check_a_fault_ends_the_server(server, fault, then=None, replica=None):
+    """`fault` is called under a streaming client, and `then` once a plain one has joined it."""
+    headers, routed = launcher().routing(replica)
     stream = server.client.completions.create(
         model=server.options.model,
         prompt=prompt(4),
         max_tokens=370,
         temperature=0,
         stream=True,
-        extra_body={"ignore_eos": True},
+        extra_headers=headers,
+        extra_body={"ignore_eos": True, **routed},
     )
     next(stream)
-    engine.suspend()
-    statuses = set()
+    fault()
+    began, statuses = time.monotonic(), set()
 
     def is_down():
         statuses.add(server.health())
         return None in statuses
 
     with ThreadPoolExecutor() as pool:
-        streaming, plain = pool.submit(list, stream), pool.submit(server.generate, prompt(5), 5)
-        if kill:
-            engine.kill()
+        streaming = pool.submit(list, stream)
+        plain = pool.submit(server.generate, prompt(5), 5, replica=replica)
+        if then:
+            then()
         wait_until(is_down)
 
+    # Far less than any of the host's own timeouts.
+    assert time.monotonic() - began < float(server.options.env.get("ATOM_STALL_TIMEOUT", 0)) + 60
     assert 503 in statuses
     assert type(streaming.exception()) is openai.APIError  # an error event, not a cut connection
     assert plain.exception().response.status_code >= 500
     assert server.wait_for_exit() != 0
-    assert ("ATOM_STALL_TIMEOUT" in server.log) != kill

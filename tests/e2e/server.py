@@ -52,7 +52,12 @@ class Options:
     chunk: int | None = None  # tokens a step
     kv_tokens: int | None = None  # a cache this small, set up so that it preempts
     async_scheduling: bool = True
-    ranks: int = 1
+    ranks: int = 1  # of one stage of one replica
+    stages: int = 1
+    replicas: int = 1
+    deals_experts: bool = False  # over all the ranks of a stage, in every replica
+    is_follower: bool = False  # on a later node, where it serves no requests
+    prefix: tuple[str, ...] = ()  # of its command
     tools: bool = False
     compiler: bool = (
         False  # Serving on a CPU must need none, so by default one that is called fails.
@@ -71,6 +76,12 @@ class Output:
 def commit_of(model):
     """The hosts ask the hub for the newest, and a mirror may name one that it does not hold."""
     return folder_with(model, ["config.json"]).name
+
+
+def with_transports():
+    """A PYTHONPATH that has the libraries by which the host moves KV. ci/slow installs them."""
+    paths = os.environ.get("PYTHONPATH"), f"{sys.prefix}/transports"
+    return os.pathsep.join(filter(None, paths))
 
 
 def launcher(host=HOST):
@@ -102,11 +113,16 @@ class Server:
         env |= {**LOOPBACK, **host_env, **self.options.env}
         with open(self.scratch / "log", "wb") as log:
             self.process = subprocess.Popen(
-                [*command, *self.options.args], env=env, stdout=log, stderr=subprocess.STDOUT
+                [*self.options.prefix, *command, *self.options.args],
+                env=env,
+                stdout=log,
+                stderr=subprocess.STDOUT,
             )
         self._seen = {psutil.Process(self.process.pid)}
 
     def __enter__(self):
+        if self.options.is_follower:  # It waits for the first node.
+            return self
         try:
             wait_until(lambda: self.process.poll() is not None or self.health() == 200)
             assert self.process.poll() is None, f"the server did not start:\n{self.log[-6000:]}"
@@ -160,11 +176,17 @@ class Server:
                 self._seen.update(process.children(recursive=True))
         return [process for process in self._seen if _runs(process)]
 
+    def ranks(self):
+        """The processes that run the model, by replica, stage and rank."""
+        titles = {each: " ".join(each.cmdline()) for each in self.processes()}
+        for wanted in self._launcher.RANK_TITLES:
+            if found := [each for each, title in titles.items() if title.startswith(wanted)]:
+                return sorted(found, key=titles.get)
+        raise AssertionError(f"no rank among {titles}")
+
     def engine(self):
-        """The process that runs the model. Of several, the last rank's."""
-        title = self._launcher.engine_title(self.options.ranks)
-        (engine,) = (each for each in self.processes() if title in " ".join(each.cmdline()))
-        return engine
+        """The process that runs the model. Of several, the last."""
+        return self.ranks()[-1]
 
     def wait_for_exit(self):
         """The exit status, once every process has gone."""

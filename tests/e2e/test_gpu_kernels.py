@@ -29,7 +29,7 @@ SIZES = {
 }
 
 
-def interpreted(checkpoint, backend, on_gpu_runner, *args):
+def interpreted(checkpoint, backend, on_gpu_runner, *args, **division):
     env = {
         "ATOM_BACKEND": backend,
         "TRITON_INTERPRET": "1",
@@ -39,7 +39,7 @@ def interpreted(checkpoint, backend, on_gpu_runner, *args):
     }
     options = {"dtype": "float32", "context": 128, "chunk": 16, "kv_tokens": 512, "compiler": True}
     args += GRAPH_SIZES if on_gpu_runner else ()
-    return Server(model=str(checkpoint), env=env, args=args, **options)
+    return Server(model=str(checkpoint), env=env, args=args, **options, **division)
 
 
 @pytest.mark.parametrize("backend, runner, family", SETUPS)
@@ -60,3 +60,12 @@ def test_it_matches_transformers(tmp_path, backend, runner, family):
     model = oracle.load(checkpoint)
     for prompt, output in zip([*prompts, prompts[1]], outputs, strict=True):
         oracle.check_greedy(model, prompt, output.tokens, output.logprobs)
+
+
+@pytest.mark.usefixtures("is_private")
+def test_a_selection_crosses_the_stages_graphs(tmp_path):
+    checkpoint, prompt = str(save(tmp_path, "glm_moe_dsa")), list(range(10, 40))
+    with interpreted(checkpoint, "triton", "gpu runner", stages=2) as server:
+        output = server.generate(prompt, 4)
+        assert server.active["stages"] == "2" and "replayed a graph" in server.log
+    oracle.check_greedy(oracle.load(checkpoint), prompt, output.tokens, output.logprobs)

@@ -158,6 +158,10 @@ def test_shuffling_keeps_each_block_in_its_own_memory(token_major, interleaved):
         view[1] += 1
     for plain in (cache.keys, cache.values):
         assert (plain[1] == 1).all() and not plain[::2].any()
+    # Another server may have chosen other kernels, or may cut the heads otherwise.
+    assert (
+        layout.for_assembly(KVCache(cache.keys, cache.values, is_transferred=True), 2**31) is None
+    )
 
 
 @pytest.mark.parametrize(

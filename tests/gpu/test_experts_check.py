@@ -68,6 +68,16 @@ def test_a_right_kernel_passes(excess_under, rule):
     assert 0 < excess_under(rule, random_experts(rule.format)) <= 1
 
 
+@pytest.mark.parametrize("format, held", [("bf16", 1), ("FP8 blocks", 3), ("MXFP4", 3)])
+@pytest.mark.parametrize("kind", [AiterExperts, TritonExperts])
+def test_a_run_of_a_layers_experts_must_be_the_right_one(kind, format, held):
+    gpu = MI350 if kind is AiterExperts else INTERPRETER
+    weights = dataclasses.replace(random_experts(format, count=held, slots=2), first=3, elsewhere=6)
+    assert experts_check.experts(kind(weights, gpu), gpu, weights) <= 1
+    shifted = kind(dataclasses.replace(weights, first=4), gpu)
+    assert experts_check.experts(shifted, gpu, weights) > 1
+
+
 def with_outliers(weights, doublings):
     """As in trained models, a few of an expert's features are far larger than the rest."""
     for part in (weights.gate, weights.up):

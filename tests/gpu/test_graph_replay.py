@@ -36,6 +36,8 @@ CASES = [
     ("soft cap", Sglang, "triton", "gfx942", "decode"),
     ("scaled queries", Vllm, "triton", "gfx942", "decode"),
     ("two ranks", Sglang, "triton", "gfx942", "all_reduce all_gather"),
+    ("shared by replicas", Vllm, "aiter", "gfx950", "all_reduce fused_moe"),
+    ("shared by replicas", Sglang, "triton", "gfx942", "all_reduce project_pairs"),
     ("fused all-reduce", Vllm, "aiter", "gfx942", "custom_fused_ar_rms"),
 ]
 # With the number of drafts.

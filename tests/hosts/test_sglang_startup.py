@@ -67,7 +67,7 @@ def test_flags_override_defaults(in_host, llama):
     ("flags", "feature"),
     [
         ("--enable-lora", Feature.LORA),
-        ("--disaggregation-mode prefill", Feature.KV_TRANSFER),
+        ("--enable-hierarchical-cache", Feature.KV_TRANSFER),
         ("--kv-cache-dtype fp8_e5m2", Feature.KV_DTYPE),
         ("--model-impl transformers", Feature.MODEL_IMPLEMENTATION),
         ("--load-format dummy", Feature.LOAD_FORMAT),
@@ -135,7 +135,7 @@ def _resolve_after_upgrade(model, seam, reordered):
 
 @pytest.mark.parametrize(
     ("seam", "reordered"),
-    [(seams.KV_BUDGET, False), (seams.SAMPLE, True), (seams.server_field("pp_size"), False)],
+    [(seams.KV_BUDGET, False), (seams.SAMPLE, True), (seams.server_field("use_ray"), False)],
     ids=["removed", "reordered", "flag removed"],
 )
 def test_a_moved_seam_is_refused(in_host, llama, seam, reordered):

@@ -42,9 +42,7 @@ def test_defaults_and_the_flags_that_override_them(in_host, llama):
     "flags, feature",
     [
         ("--enable-lora", "LORA"),
-        ("--pipeline-parallel-size 2", "PIPELINE_PARALLEL"),
-        ("--data-parallel-size 2", "DATA_PARALLEL"),
-        ("--kv-offloading-size 1", "KV_TRANSFER"),
+        ("--enable-dbo", "BATCH_OVERLAP"),
         ("--kv-cache-dtype fp8_e5m2", "KV_DTYPE"),
         ("--runner pooling", "POOLING"),
         ("--enable-prompt-embeds", "PROMPT_EMBEDDINGS"),

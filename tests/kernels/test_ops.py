@@ -128,6 +128,11 @@ class Ops:
     def test_experts(self, backend, dtype, shape, gating):
         check(cases.experts, backend, dtype, dtype, *shape, gating)
 
+    @pytest.mark.parametrize("tokens, held, elsewhere", [(1, 1, 7), (3, 2, 6), (70, 4, 4)])
+    def test_some_of_a_layers_experts(self, backend, tokens, held, elsewhere):
+        shape = tokens, 128, 128, held, 2
+        check(cases.experts, backend, torch.bfloat16, torch.bfloat16, *shape, elsewhere=elsewhere)
+
     @each_dtype
     @pytest.mark.parametrize("batch, sliding_window", [("long decode", None), ("ragged", 20)])
     def test_attention_sinks(self, backend, dtype, batch, sliding_window):

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from atom_plugin.contract import Limits, TensorParallelGroup
+from atom_plugin.contract import Limits, Mesh, TensorParallelGroup
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.loading import Source, load_model
 from atom_plugin.weights.checkpoint import Checkpoint
@@ -132,7 +132,7 @@ def test_it_loads(name, monkeypatch):
     limits, backend = Limits(16384, 256, config.max_position_embeddings), ReferenceBackend("meta")
     with torch.device("meta"):
         model = load_model(
-            Source(given, index | mtp), torch.bfloat16, backend, limits, LastOfEight()
+            Source(given, index | mtp), torch.bfloat16, backend, limits, Mesh(LastOfEight())
         )
     assert read == set(index)
     indexers = sum(name.endswith("indexer.wk.weight") for name in shapes)
@@ -168,7 +168,9 @@ def test_another_family_loads(kind):
     given = config.to_dict() | {"quantization_config": method, "architectures": [architecture]}
     source, limits = Source(given, stored(shapes, method)), Limits(16384, 256, 4096)
     with torch.device("meta"):
-        model = load_model(source, torch.bfloat16, ReferenceBackend("meta"), limits, LastOfEight())
+        model = load_model(
+            source, torch.bfloat16, ReferenceBackend("meta"), limits, Mesh(LastOfEight())
+        )
     assert len(model.state) == config.num_hidden_layers
 
 

@@ -18,7 +18,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # In a process of its own, which has imported all that a host would have.
 _LOAD = """
 import json, re, sys, torch
-from atom_plugin.contract import Limits, TensorParallelGroup
+from atom_plugin.contract import Limits, Mesh
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models import config_file, loading
 from atom_plugin.weights import files, index
@@ -30,7 +30,7 @@ fields, stored = config_file.read_fields(sys.argv[1]), index.index_files(files.l
 fields |= json.loads(sys.argv[4])
 limits, before = Limits(2048, 256, fields["max_position_embeddings"]), resident(sys.argv[2])
 model = loading.load_model(
-    loading.Source(fields, stored), torch.bfloat16, CpuBackend(), limits, TensorParallelGroup()
+    loading.Source(fields, stored), torch.bfloat16, CpuBackend(), limits, Mesh()
 )
 size = sum(each.itemsize * each.elements for each in stored.values())
 print((resident(sys.argv[3]) - before) / size)

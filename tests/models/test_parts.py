@@ -15,20 +15,23 @@ SOME_OF_EACH_KIND = ["qwen2", "gemma2", "granitemoe", "deepseek_v32"]
 CHUNKS = [TOKENS[:131], TOKENS[131:140], TOKENS[140:141]]  # run op by op, and recorded
 
 
-@pytest.mark.parametrize("family", SOME_OF_EACH_KIND)
+@pytest.mark.parametrize("family", [*SOME_OF_EACH_KIND, "glm_moe_dsa"])
 def test_stages_give_the_bits_of_the_whole(tmp_path, family):
+    """GLM-5's third layer reuses the second's selection."""
     save(tmp_path, family, num_hidden_layers=4)
     backend = CpuBackend()
     whole = Runner(tmp_path, backend, torch.bfloat16)
     stages = [
         Runner(tmp_path, backend, torch.bfloat16, part=Part(layers=layers))
-        for layers in (range(1), range(1, 3), range(3, 4))
+        for layers in (range(1), range(1, 2), range(2, 4))
     ]
     assert [name for stage in stages for name in stage.model.state] == list(whole.model.state)
+    assert ("topk_indices" in stages[-1].model.received) == (family == "glm_moe_dsa")
     for chunk in CHUNKS:
-        hidden = None
+        handed_on = None
         for stage in stages:
-            (hidden,) = stage.hidden([chunk], hidden)
+            (hidden,) = stage.hidden([chunk], handed_on)
+            handed_on = stage.model.handed_on(len(chunk))
         assert torch.equal(stages[-1].model.logits(hidden), whole.step([chunk])[0])
 
 
@@ -72,7 +75,6 @@ def test_logits_go_to_the_callers_buffer(tmp_path):
     [
         (Part(layers=range(2, 5)), "not a run of the model's 4"),
         (Part(layers=range(2), taps=(3,)), "tapped layers"),
-        (Part(layers=range(2, 4)), "no indexer before it to share: layer 2"),
     ],
 )
 def test_a_part_that_cannot_be(tmp_path, part, cause):

@@ -75,9 +75,9 @@ def test_quark(name):
     check(with_quark.written() / name)
 
 
-def write_gpt_oss(folder):
+def write_gpt_oss(folder, **fields):
     """Random codes in the layout of OpenAI's release, which transformers decodes."""
-    save(folder, "gpt_oss", spread=0.06, hidden_size=96, intermediate_size=160)
+    save(folder, "gpt_oss", spread=0.06, hidden_size=96, intermediate_size=160, **fields)
     model, changes = oracle.load(folder), {}
     for name, tensor in model.state_dict().items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):

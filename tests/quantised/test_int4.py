@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from atom_plugin.cli import meta_model
-from atom_plugin.contract import Limits
+from atom_plugin.contract import Limits, Mesh
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config_file import read_fields
@@ -221,7 +221,7 @@ def test_the_meta_device(deepseek, tmp_path, has_files):
         torch.bfloat16,
         meta_model.reference_backend(),
         Limits(1, 1, 1),
-        meta_model.Rank(1, 2),
+        Mesh(meta_model.Rank(1, 2)),
     )
     stored = sum(each.elements * each.itemsize for each in source.index.values())
     assert built.weight_format == "int4" and 0.4 < built.weight_bytes / stored < 0.8

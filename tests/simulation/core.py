@@ -7,7 +7,7 @@ an `Engine`: our scheduler, or with `stock` the host's own. `simulate` plays a s
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 VOCAB = 997
@@ -84,11 +84,12 @@ class Scenario:
     priorities: bool = False
     prefix_caching: bool = True
     windows: tuple[int | None, ...] = (None,)
+    stages: int = 1  # of a pipeline. With as many steps in flight, scheduling is synchronous.
 
     @classmethod
     def from_seed(cls, seed: int) -> "Scenario":
         pick = random.Random(f"scenario {seed}").choice
-        return cls(
+        scenario = cls(
             seed=seed,
             block_size=pick([4, 16, 16]),
             kv_tokens=MAX_LENGTH + pick([16, 16, 16, 48, 112, 2048]),
@@ -101,6 +102,8 @@ class Scenario:
             prefix_caching=pick([True, True, True, False]),
             windows=pick([(None,), (None,), (None,), (None, 32)]),
         )
+        stages = 1 if scenario.drafts else min(pick([1, 1, 2, 3]), scenario.steps_in_flight)
+        return replace(scenario, stages=stages)
 
 
 @dataclass(frozen=True)

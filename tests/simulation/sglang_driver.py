@@ -38,7 +38,7 @@ from sglang.srt.managers import io_struct
 from sglang.srt.managers import scheduler as host
 from sglang.srt.managers.scheduler_components import ipc_channels
 from sglang.srt.mem_cache import allocation, memory_pool
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 
@@ -260,6 +260,48 @@ class SglangEngine:
         }
 
 
+class _RoundOver(Exception):
+    pass
+
+
+class LastStage(SglangEngine):
+    """In SGLang's pipeline loop. The stages before it only hand its outputs back, a round later."""
+
+    def __init__(self, scenario, scheduler_class):
+        super().__init__(scenario, scheduler_class, disable_overlap_schedule=True)
+        scheduler, wire = self.scheduler, deque()
+        self._stages, scheduler._has_stages = scenario.stages, True
+        scheduler._pp_send_dict_to_next_stage = lambda tensors, **_: wire.append(tensors) or []
+        scheduler._pp_recv_dict_from_prev_stage = lambda: (wire.popleft(), None)
+        with self._as_pipeline():
+            scheduler.init_pp_loop_state()
+        scheduler.init_pp_loop_state = lambda: None
+        scheduler.turn = self._run_a_round
+
+    def _as_pipeline(self):
+        """SGLang's own override would want a process for each stage."""
+        return mock.patch.object(type(get_parallel()), "pp_size", self._stages, create=True)
+
+    def _run_a_round(self):
+        scheduler, turns = self.scheduler, iter(range(self._stages))
+
+        def ingest_requests(**options):
+            if next(turns, None) is None:
+                raise _RoundOver
+            return host.Scheduler.ingest_requests(scheduler, **options)
+
+        scheduler.ingest_requests = ingest_requests
+        with self._as_pipeline(), contextlib.suppress(_RoundOver):
+            scheduler.event_loop_pp()
+
+    def reset_cache(self):
+        """This loop has no pause."""
+
+    def busy(self):
+        with self._as_pipeline():
+            return super().busy()
+
+
 def rid(job):
     return f"{job.id}."  # An abort takes every id that begins with the one it names.
 
@@ -276,4 +318,6 @@ def output(rid, tokens, reason):
 
 
 def start(scenario, stock=False):
+    if scenario.stages > 1:
+        return LastStage(scenario, None if stock else AtomScheduler)
     return SglangEngine(scenario, None if stock else AtomScheduler, inline=scenario.seed % 4 == 0)

@@ -143,7 +143,9 @@ def make_config(scenario, scheduler_class, inline):
         max_concurrent_batches=scenario.steps_in_flight,
         model_config=changed(base.model_config, max_model_len=scenario.max_length),
         parallel_config=changed(
-            base.parallel_config, distributed_executor_backend="uni" if inline else "mp"
+            base.parallel_config,
+            distributed_executor_backend="uni" if inline and scenario.stages == 1 else "mp",
+            pipeline_parallel_size=scenario.stages,
         ),
         cache_config=changed(
             base.cache_config,
@@ -154,7 +156,7 @@ def make_config(scenario, scheduler_class, inline):
         scheduler_config=changed(
             base.scheduler_config,
             scheduler_cls=scheduler_class,
-            async_scheduling=scenario.steps_in_flight > 1,
+            async_scheduling=scenario.steps_in_flight > scenario.stages,
             policy="priority" if scenario.priorities else "fcfs",
             enable_chunked_prefill=True,
             max_num_seqs=scenario.max_running,

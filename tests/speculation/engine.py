@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from atom_plugin.contract import Batch, KVCache, Limits, TensorParallelGroup
+from atom_plugin.contract import Batch, KVCache, Limits, Mesh, TensorParallelGroup
 from atom_plugin.hosts.speculation import with_config
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.loading import Source, load_model
@@ -24,7 +24,7 @@ class Engine:
         asked = Speculation(method, 3, range(1, 4), str(draft), **options)
         asked = with_config(asked, str(target), fields, quantise)
         source, part = Source.at(str(target), fields), target_part(asked, fields)
-        self.model = load_model(source, dtype, backend, limits, ranks, part=part)
+        self.model = load_model(source, dtype, backend, limits, Mesh(ranks), part=part)
         self.speculator = load_speculator(asked, draft_source(asked, None), self.model)
         self.drafter, self._device = self.speculator.drafter, backend.device
         blocks = ROWS * CONTEXT // BLOCK

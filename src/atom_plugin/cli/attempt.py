@@ -103,7 +103,7 @@ class HostProcess:
         report.facts["model"]["ranks"] = served.ranks
         if selection.on_gpu() and served.ranks > (cards := torch.cuda.device_count()):
             cause = f"{served.ranks} ranks need as many cards, and the machine has {cards}"
-            report.error(cause, "use a smaller tensor-parallel size")
+            report.error(cause, "use fewer ranks, stages or replicas, or more nodes")
         if isinstance(served, dry_run.Serving):
             with calls.assuming_all_present() if self.card else contextlib.nullcontext():
                 self._examine_ours(report, served)
@@ -114,14 +114,21 @@ class HostProcess:
         source, asked = Source(serving.fields, _index(report, serving)), serving.speculation
         draft = _draft_source(report, serving, source)
         fp8_cache = serving.kv_dtype in FP8_CACHES
-        # Only the first has the biases of a sum, and the last has the widest of uneven shares.
-        ends = (meta_model.Rank(i, serving.ranks) for i in sorted({0, serving.ranks - 1}))
         new_backend = meta_model.gpu_backend if selection.on_gpu() else meta_model.reference_backend
         ranks = [
             meta_model.build(
-                source, serving.dtype, new_backend(), serving.limits, end, fp8_cache, asked, draft
+                source,
+                serving.dtype,
+                new_backend(),
+                serving.limits,
+                mesh,
+                fp8_cache,
+                asked,
+                draft,
+                layers,
             )
-            for end in ends
+            for mesh in meta_model.end_meshes(serving.parallelism)
+            for layers in serving.stage_layers
         ]
         fullest = max(ranks, key=lambda rank: rank.weight_bytes)
         dtype = str(serving.dtype).removeprefix("torch.")

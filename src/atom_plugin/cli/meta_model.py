@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from atom_plugin.contract import AttentionSpec, KVCache, Limits, TensorParallelGroup
+from atom_plugin.contract import AttentionSpec, KVCache, Limits, Mesh, TensorParallelGroup
+from atom_plugin.hosts.parallelism import Parallelism
 from atom_plugin.kernels import selection
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import refusing_unsupported
@@ -42,6 +43,19 @@ class Rank(TensorParallelGroup):
         self.rank, self.size = rank, size
 
 
+def end_meshes(sizes: Parallelism) -> list[Mesh]:
+    """Only the first rank has the biases of a sum, and the last has the widest of uneven shares."""
+    ranks = sizes.tp_size * (sizes.replicas if sizes.replicas_share_experts else 1)
+    return [
+        Mesh(
+            Rank(rank % sizes.tp_size, sizes.tp_size),
+            Rank(rank, ranks) if sizes.replicas_share_experts else None,
+            sizes.ep_size,
+        )
+        for rank in sorted({0, ranks - 1})
+    ]
+
+
 def reference_backend() -> CheckedBackend:
     """It keeps weights in the formats that the CPU's kernels do, which cannot be built here."""
     return CheckedBackend([ReferenceBackend(_META)], Gpu(_META, "cpu", 1), forced=False)
@@ -57,17 +71,18 @@ def build(
     dtype: torch.dtype,
     backend: CheckedBackend,
     limits: Limits,
-    rank: TensorParallelGroup,
+    mesh: Mesh,
     fp8_cache: bool = False,
     speculation: Speculation | None = None,
     draft: Source | None = None,
+    layers: range | None = None,
 ) -> MetaRank:
     """Raises what start-up would, for every option, name and shape. A drafter counts too."""
     gc.freeze()  # so that `get_objects` lists only what is made from here on
     try:
         with _META:
-            part = target_part(speculation, source.fields)
-            model = load_model(source, dtype, backend, limits, rank, fp8_cache, part)
+            part = dataclasses.replace(target_part(speculation, source.fields), layers=layers)
+            model = load_model(source, dtype, backend, limits, mesh, fp8_cache, part)
             drafter = load_speculator(speculation, draft, model).drafter if speculation else None
         gc.collect()
         made = gc.get_objects()

@@ -12,7 +12,7 @@ import torch
 from atom_plugin import machine
 from atom_plugin.cli import meta_model
 from atom_plugin.cli.diagnosis import Report, gib
-from atom_plugin.contract import AttentionSpec, Limits, TensorParallelGroup
+from atom_plugin.contract import AttentionSpec, Limits, Mesh
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over
 from atom_plugin.hosts.features import Feature, refuse
@@ -127,7 +127,7 @@ def _check_load(
     """On a GPU the flags pick the kernels, so there only a dry run names them."""
     limits = Limits(tokens=1, sequences=1, context=Config(fields)["max_position_embeddings"])
     source, backend = Source(fields, index or None), meta_model.reference_backend()
-    built = meta_model.build(source, torch.bfloat16, backend, limits, TensorParallelGroup())
+    built = meta_model.build(source, torch.bfloat16, backend, limits, Mesh())
     if not selection.on_gpu():
         report.facts["kernels"] = meta_model.cpu_kernels(built)
     return built.specs

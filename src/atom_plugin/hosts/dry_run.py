@@ -5,7 +5,7 @@ process for good, so `doctor` calls them in one that it throws away, after `prep
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from atom_plugin import activation
 from atom_plugin.contract import Limits
 from atom_plugin.hosts import cards
+from atom_plugin.hosts.parallelism import Parallelism
 from atom_plugin.models.config_file import read_raw
 from atom_plugin.speculation.config import Speculation
 
@@ -26,7 +27,7 @@ class Resolved:
 
     path: str
     revision: str | None
-    ranks: int  # that divide the weights among them
+    ranks: int  # on this machine
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Serving(Resolved):
     dtype: torch.dtype
     kv_dtype: str
     limits: Limits
+    parallelism: Parallelism
+    stage_layers: Sequence[range]
     block_size: int
     memory_fraction: float | None  # of the device, for weights and KV. None is our CPU default.
     lowers_context: bool  # to what the cache holds. Otherwise the host would stop.

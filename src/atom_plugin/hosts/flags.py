@@ -22,6 +22,7 @@ class NoEffect(Enum):
     LOADER = "the safetensors files are read directly"
     COMPILER = "nothing is compiled, and a GPU captures only whole decode steps"
     DRAFTS = "drafts are made our own way, and cannot change a reply"
+    EXPERTS = "each rank holds one fixed run of a layer's experts, if there are any"
     EXTRAS = "the plugin takes only online_quant_config from it"
 
 

@@ -11,9 +11,9 @@ from atom_plugin.kernels.cpu.memory import mapped_zeros
 from atom_plugin.log import logger
 
 
-def default_budget(ranks: int, reserved: int = 0) -> int:
+def default_budget(processes: int, reserved: int = 0) -> int:
     """`reserved` is for weights that have not been loaded yet."""
-    return (machine.free_memory() - reserved) // 2 // ranks
+    return (machine.free_memory() - reserved) // 2 // processes
 
 
 def warn_of_shorter_context(wanted: int, fits: int, budget: int) -> None:

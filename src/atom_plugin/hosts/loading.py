@@ -1,16 +1,18 @@
 """Loads our model for a host, and verifies that the host has built on it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from atom_plugin import machine
-from atom_plugin.contract import Limits
+from atom_plugin.contract import Limits, Mesh
 from atom_plugin.hosts import report
 from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.hosts.parallelism import Parallelism
 from atom_plugin.hosts.seams import Host
-from atom_plugin.hosts.tensor_parallel import advise_on_size, fastest_group
+from atom_plugin.hosts.tensor_parallel import advise_on_size
 from atom_plugin.kernels import selection
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.layers.state import Provider, State
@@ -35,17 +37,15 @@ class HostedModel(torch.nn.Module):
         dtype: torch.dtype,
         kv_dtype: str,
         limits: Limits,
-        tp_group: Any,
+        mesh: Mesh,
+        layers: range,
         speculation: Speculation | None = None,
         cache_dir: str | None = None,
     ) -> None:
-        """`tp_group` is the host's own."""
-        group, fp8_cache = fastest_group(tp_group), kv_dtype in FP8_CACHES
-        part = target_part(speculation, source.fields)
+        fp8_cache = kv_dtype in FP8_CACHES
+        part = replace(target_part(speculation, source.fields), layers=layers)
         draft = draft_source(speculation, cache_dir)  # first, since it may be refused
-        self.decoder = load_model(
-            source, dtype, selection.backend(), limits, group, fp8_cache, part
-        )
+        self.decoder = load_model(source, dtype, selection.backend(), limits, mesh, fp8_cache, part)
         if speculation:
             self.speculator = load_speculator(speculation, draft, self.decoder)
 
@@ -70,22 +70,25 @@ def verify_and_announce(
     host: Host,
     model: Any,
     model_config: Any,
-    tp_group: Any,
     parts: Mapping[str, tuple[type, type]],
+    sizes: Parallelism,
+    local_index: int,
 ) -> None:
-    """The last step of start-up. `parts` gives the class in use and ours, for each role."""
+    """The last step of start-up. `parts` gives the class in use and ours, for each role.
+
+    The first process on each machine speaks for the rest.
+    """
     for role, (in_use, ours) in parts.items():
         report.require_ours(role, in_use, ours)
     decoder = speculator = None
     if is_ours(model_config.hf_config):
         report.require_ours("model", type(model), HostedModel)
         decoder, speculator = model.decoder, model.speculator
-    if tp_group.rank_in_group == 0:
+    if local_index == 0:
         scheduler = parts["scheduler"][0].__name__
         speculation = speculator.method if speculator else "none"
-        ranks = tp_group.world_size
         if decoder and isinstance(backend := selection.backend(), CpuBackend):
             advise_on_size(
-                model_config.hf_text_config, ranks, backend.library.threads, backend.nodes
+                model_config.hf_text_config, sizes.tp_size, backend.library.threads, backend.nodes
             )
-        report.announce_model(host, scheduler, decoder, model_config.dtype, ranks, speculation)
+        report.announce_model(host, scheduler, decoder, model_config.dtype, sizes, speculation)

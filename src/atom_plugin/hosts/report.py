@@ -11,6 +11,7 @@ from atom_plugin.topology import count_cores
 if TYPE_CHECKING:
     import torch
 
+    from atom_plugin.hosts.parallelism import Parallelism
     from atom_plugin.models.model import Model
 
 
@@ -34,7 +35,7 @@ def announce_model(
     scheduler: str,
     decoder: "Model | None",
     dtype: "torch.dtype",
-    ranks: int,
+    sizes: "Parallelism",
     speculation: str = "none",
 ) -> None:
     """The `atom: active` line, where the kernels are ours. A fallback model has no decoder."""
@@ -57,9 +58,13 @@ def announce_model(
         dtype=dtype_name,
         weights=decoder.build.matrices.weight_format if decoder else dtype_name,
         kv_dtype="fp8" if decoder and decoder.build.fp8_cache else dtype_name,
-        ranks=ranks,
+        ranks=sizes.tp_size,
         threads=threads,
         speculation=speculation,
+        stages=sizes.stages,
+        replicas=sizes.replicas,
+        expert_ranks=sizes.ep_size,
+        nodes=sizes.nodes,
     )
 
 

@@ -30,6 +30,9 @@ def can_serve(host: Host, model: object) -> bool:
         host.version in host.supported
         and isinstance(model, HostedModel)
         and model.speculator is None
+        and model.decoder.is_first
+        and model.decoder.is_last
+        and model.decoder.build.mesh.replicas == 1
         and selection.backend().name == "cpu"
     )
 

@@ -10,8 +10,6 @@ from torch import Tensor
 from atom_plugin import machine
 from atom_plugin.contract import AllReduceNorm, TensorParallelGroup
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.kernels import selection
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.cpu.ranks import SharedMemoryGroup
@@ -72,10 +70,10 @@ class HostTensorParallelGroup(TensorParallelGroup):
         return parts
 
 
-def fastest_group(group: Any) -> TensorParallelGroup:
+def fastest_group(group: Any, local_processes: int) -> TensorParallelGroup:
     """For the ranks of the host's `group`, all of which must ask."""
     hosts, backend = HostTensorParallelGroup(group), selection.backend()
-    if hosts.size == 1 or not isinstance(backend, CpuBackend):
+    if not 1 < hosts.size <= local_processes or not isinstance(backend, CpuBackend):
         return hosts
     # The host has given gloo its own timeout flag, which thus keeps its meaning.
     timeout = group.cpu_group._get_backend(backend.device).options._timeout
@@ -94,7 +92,7 @@ def size_for_nodes(hf_config: Any, size: int, nodes_each: int) -> int:
     for factor in range(nodes_each, 1, -1):
         if nodes_each % factor == 0:
             with contextlib.suppress(AtomError):
-                _check_heads(hf_config, size * factor)
+                check_heads(hf_config, size * factor)
                 return size * factor
     return size
 
@@ -113,14 +111,6 @@ def advise_on_size(hf_config: Any, size: int, threads: int, nodes: Sequence[Node
         )
 
 
-def check_size(hf_config: Any, size: int, flag: str) -> None:
-    """Refuse a tensor-parallel size before any process is started for it."""
-    if size == 1:
-        return
-    refuse({Feature.TENSOR_PARALLEL: not is_ours(hf_config) and flag})
-    _check_heads(hf_config, size)
-
-
-def _check_heads(hf_config: Any, size: int) -> None:
+def check_heads(hf_config: Any, size: int) -> None:
     heads = hf_config.num_attention_heads
     check_split(heads, getattr(hf_config, "num_key_value_heads", None) or heads, size)

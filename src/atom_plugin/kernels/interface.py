@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -113,6 +113,17 @@ class ExpertWeights:
     gating: Gating = SILU
     slots: int = 1  # how many each token gets, shared ones included. Kernels are chosen by it.
     max_tokens: int = 1  # in a step. The self-check runs the kernels of every size up to this.
+    # A rank may hold only a run of a layer's experts. A choice of any other then adds nothing.
+    first: int = field(default=0, repr=False)
+    elsewhere: int = field(default=0, repr=False)  # how many it does not hold
+
+    @property
+    def held(self) -> range:
+        return range(self.first, self.first + len(self.down.weight))
+
+    @property
+    def total(self) -> int:
+        return len(self.held) + self.elsewhere
 
 
 class Norm(Protocol):
@@ -330,6 +341,14 @@ class Backend:
 
     def all_reduce(self, tp_group: TensorParallelGroup, x: Tensor) -> Tensor:
         return tp_group.all_reduce(x)
+
+    def embed_part(
+        self, out: Tensor, token_ids: Tensor, table: Vocabulary, held: range, total: int
+    ) -> None:
+        """`table` has only the rows `held` of a vocabulary of `total`. Other tokens get zeros."""
+        elsewhere = (token_ids < held.start) | (token_ids >= held.stop)
+        table.embed(out, (token_ids - held.start).masked_fill_(elsewhere, 0))
+        out.masked_fill_(elsewhere[:, None], 0)
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.between_ops(functools.partial(out.copy_, x))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Limits, TensorParallelGroup
+from atom_plugin.contract import AttentionSpec, Limits, Mesh
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.interface import Backend, Linear, Projection
 from atom_plugin.layers.norm import RmsNorm
@@ -24,23 +24,31 @@ class Builder:
         matrices: Matrices,
         backend: Backend,
         limits: Limits,
-        tp_group: TensorParallelGroup,
+        mesh: Mesh,
         fp8_cache: bool,
     ) -> None:
         self.checkpoint, self.matrices = checkpoint, matrices
         self.backend = backend
         self.limits = limits
-        self.tp_group = tp_group
-        self.first_layer = 0  # of the part of the model that is being built
+        self.mesh, self.tp_group = mesh, mesh.tp_group
+        self.most_expert_tokens = limits.tokens * mesh.replicas
+        self.shared_by_replicas: list[Linear] = []  # layers, in the order in which they run
+        self.replica_tokens: tuple[int, ...] = ()  # each replica's, in the step that is being run
         self.dtype, self.fp8_cache = checkpoint.dtype, fp8_cache
         self._buffers: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def buffer(self, role: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """[max tokens, width]. Layers run one after another, so a role needs only one buffer."""
-        key = role, width, dtype or self.dtype
+        return self._buffer(role, self.limits.tokens, width, dtype or self.dtype)
+
+    def expert_buffer(self, role: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """As `buffer`, with room for the tokens of all the replicas that share the experts."""
+        return self._buffer(role, self.most_expert_tokens, width, dtype or self.dtype)
+
+    def _buffer(self, role: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        key = role, width, dtype
         if key not in self._buffers:
-            shape = self.limits.tokens, width
-            self._buffers[key] = torch.empty(shape, dtype=key[2], device=self.backend.device)
+            self._buffers[key] = torch.empty(rows, width, dtype=dtype, device=self.backend.device)
         return self._buffers[key]
 
     def share_buffers(self, other: "Builder") -> None:
@@ -53,6 +61,9 @@ class Builder:
 
     def share(self, total: int) -> slice:
         return sharding.share(total, self.tp_group.rank, self.tp_group.size, self.matrices.unit)
+
+    def own_experts(self, count: int) -> range:
+        return sharding.expert_share(count, self.mesh.ep_rank, self.mesh.ep_size)
 
     def attention_spec(self, name: str, **fields: Any) -> AttentionSpec:
         """`fields` are `AttentionSpec`'s, less those that describe the host's cache."""
@@ -96,12 +107,12 @@ class Builder:
         matrices, matrix, (outputs, inputs) = self.matrices, f"{name}.weight", stored.shape
         sharding.require_whole_groups(name, inputs, part, matrices.groups(matrix, stored))
         weight = matrices.load_part(matrix, stored, columns=part)
-        once = self.bias_once(f"{name}.bias", outputs) if bias else None
+        once = self._bias_once(f"{name}.bias", outputs) if bias else None
         return self.backend.linear(Projection(weight, once, scale))
 
-    def bias_once(self, name: str, *shape: int) -> Tensor | None:
+    def _bias_once(self, name: str, outputs: int) -> Tensor | None:
         """A bias that is added before the ranks are summed, and so by one of them."""
-        view = self.checkpoint.view(name, *shape)
+        view = self.checkpoint.view(name, outputs)
         return self.checkpoint.load(view) if self.tp_group.rank == 0 else None
 
     def merged_linear(self, *parts: Projection) -> Linear:

@@ -1,4 +1,6 @@
-"""The embedding, which every rank holds whole, and the LM head, which the ranks divide."""
+"""The embedding and the LM head. The ranks divide the rows of both."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +12,26 @@ from atom_plugin.log import logger
 from atom_plugin.weights.matrices import View
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Embedding(Protocol):
+    def embed(self, out: Tensor, token_ids: Tensor) -> None: ...
+
+
+class _DividedEmbedding:
+    """Each rank looks up the tokens that it holds, and gives zeros for the rest."""
+
+    def __init__(
+        self, build: Builder, table: Vocabulary, vocab_size: int, hidden_size: int
+    ) -> None:
+        self._build, self._table, self._vocab_size = build, table, vocab_size
+        self._held = _held_rows(vocab_size, build.tp_group)
+        self._partial = build.buffer("update", hidden_size)  # No block is running.
+
+    def embed(self, out: Tensor, token_ids: Tensor) -> None:
+        build, partial = self._build, self._partial[: len(token_ids)]
+        build.backend.embed_part(partial, token_ids, self._table, self._held, self._vocab_size)
+        build.backend.copy(out, build.all_reduce(partial))
 
 
 class LmHead:
@@ -33,17 +55,22 @@ class LmHead:
 
 
 def own_rows(head: View, tp_group: TensorParallelGroup) -> View:
-    count = -(-len(head) // tp_group.size)
-    start, stop = tp_group.rank * count, (tp_group.rank + 1) * count
-    if stop <= len(head):
-        return head[..., start:stop, :]
-    return head[
-        ..., [row % len(head) for row in range(start, stop)], :
-    ]  # A gather needs equal parts.
+    held = _held_rows(len(head), tp_group)
+    if held.stop <= len(head):
+        return head[..., held.start : held.stop, :]
+    return head[..., [row % len(head) for row in held], :]
+
+
+def _held_rows(vocab_size: int, tp_group: TensorParallelGroup) -> range:
+    """A gather needs equal parts, so the last may run past the end."""
+    count = -(-vocab_size // tp_group.size)
+    return range(tp_group.rank * count, (tp_group.rank + 1) * count)
 
 
 class EmbeddingAndHead:
     """A stage of a pipeline loads only the end that it has, or neither."""
+
+    embedding: Embedding
 
     def __init__(
         self,
@@ -60,15 +87,16 @@ class EmbeddingAndHead:
         table, head = _views(build, vocab_size, hidden_size, tied)
 
         def pack(view: View, as_stored: bool = False) -> Vocabulary:
-            loaded = build.matrices.load(view, as_stored)
+            loaded = build.matrices.load(own_rows(view, build.tp_group), as_stored)
             return build.backend.vocabulary(loaded, logit_scale, soft_cap)
 
         if has_embedding:
             # An embedding of its own is read a row at a time, so quantising it would gain no speed.
-            self.embedding = pack(table, as_stored=table is not head)
+            self.embedding = packed = pack(table, as_stored=table is not head)
+            if build.tp_group.size > 1:
+                self.embedding = _DividedEmbedding(build, packed, vocab_size, hidden_size)
         if has_head:
-            is_shared = has_embedding and table is head and build.tp_group.size == 1
-            packed = self.embedding if is_shared else pack(own_rows(head, build.tp_group))
+            packed = packed if has_embedding and table is head else pack(head)
             self.lm_head = LmHead(packed, vocab_size, build.tp_group)
 
 

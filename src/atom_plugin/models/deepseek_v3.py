@@ -1,8 +1,10 @@
 """DeepSeek-V3, R1 and Kimi-K2: latent attention. With index_topk, as in V3.2, it is sparse."""
 
+from torch import Tensor
+
 from atom_plugin.errors import ConfigError
 from atom_plugin.layers.block import Attention
-from atom_plugin.layers.indexer import Indexer, IndexerConfig
+from atom_plugin.layers.indexer import Indexer, IndexerConfig, topk_indices
 from atom_plugin.layers.mla import LatentAttention, MlaConfig
 from atom_plugin.layers.rope import yarn_mscale
 from atom_plugin.models.grouped_moe import GroupedMoe
@@ -42,13 +44,17 @@ class DeepseekV3(GroupedMoe):
         indexer = self._indexer(f"{name}.indexer", layer) if mla.index_topk else None
         return LatentAttention(self.build, name, mla, self.cos_sin(), indexer)
 
+    def carried_into(self, layer: int) -> dict[str, Tensor]:
+        index_topk = self.config.get("index_topk")
+        if index_topk and self._reuses_selection(layer):
+            return {"topk_indices": topk_indices(self.build, index_topk)}
+        return {}
+
     def _indexer(self, name: str, layer: int) -> Indexer | None:
         config = self.config
         if self._reuses_selection(layer):
-            if layer == self.build.first_layer:
-                raise ConfigError(
-                    f"the first layer has no indexer before it to share: layer {layer}"
-                )
+            if layer == 0:
+                raise ConfigError("the first layer has no indexer before it to share")
             self.build.checkpoint.skip(f"{name}.")  # sharing can be turned on after training
             return None
         indexer = IndexerConfig(

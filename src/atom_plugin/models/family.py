@@ -57,6 +57,10 @@ class Family(ABC):
     @abstractmethod
     def mlp(self, name: str, layer: int) -> Layer: ...
 
+    def carried_into(self, layer: int) -> dict[str, Tensor]:
+        """The buffers that this block reads as an earlier one left them, besides the stream."""
+        return {}
+
     def norm(self, name: str, width: int | None = None) -> RmsNorm:
         width = width or self.hidden_size
         return self.build.norm(name, width, self.rms_norm_eps, self.norm_weight_offset)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from atom_plugin import machine
-from atom_plugin.contract import Limits, TensorParallelGroup
+from atom_plugin.contract import Limits, Mesh
 from atom_plugin.kernels.interface import Backend, refusing_unsupported
 from atom_plugin.layers.builder import Builder
 from atom_plugin.log import logger
@@ -44,17 +44,17 @@ def load_model(
     dtype: torch.dtype,
     backend: Backend,
     limits: Limits,
-    tp_group: TensorParallelGroup,
+    mesh: Mesh,
     fp8_cache: bool = False,
     part: Part = WHOLE,
 ) -> Model:
     config = Config(source.fields)
-    build = new_builder(source, config, dtype, backend, limits, tp_group, fp8_cache)
+    build = new_builder(source, config, dtype, backend, limits, mesh, fp8_cache)
     with refusing_unsupported():
         model = Model(family_of(config)(config, build), part)
     build.checkpoint.finish()
     # A stage does not read the keys of the layers that it lacks.
-    if tp_group.rank == 0 and part.layers is None:
+    if mesh.tp_group.rank == 0 and model.is_first and model.is_last:
         if not part.awaits_mtp:
             build.matrices.online.report()
         if unread := config.unread():
@@ -73,7 +73,7 @@ def new_builder(
     dtype: torch.dtype,
     backend: Backend,
     limits: Limits,
-    tp_group: TensorParallelGroup,
+    mesh: Mesh,
     fp8_cache: bool,
 ) -> Builder:
     weight_format = read_format(config.get("quantization_config"))
@@ -83,4 +83,4 @@ def new_builder(
         checkpoint = Checkpoint(source.index, dtype, backend.device)
     online = OnlineChoice(read_online_config(config.get(ONLINE_CONFIG)))
     matrices = Matrices(checkpoint, weight_format, online)
-    return Builder(checkpoint, matrices, backend, limits, tp_group, fp8_cache)
+    return Builder(checkpoint, matrices, backend, limits, mesh, fp8_cache)

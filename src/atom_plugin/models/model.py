@@ -1,7 +1,7 @@
 """A range of a family's blocks, ready to run: a whole model, a draft or a stage of a pipeline."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from atom_plugin.models.family import Family
 
 # A larger step's recording is not kept: its size seldom recurs, and Python's share is negligible.
 LARGEST_KEPT = 128
+_MOST_RECORDINGS = 4 * LARGEST_KEPT  # Replicas that share experts need one for each mix of sizes.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Model:
             raise AtomError(f"the tapped layers {part.taps} are not all among {layers}")
         self.family, self.build = family, build
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(every_layer)
-        build.first_layer = layers.start
+        self.layers = layers
         self._residual = build.buffer("residual", hidden_size)
         self._normed = build.buffer("normed", hidden_size)
         self._update = build.buffer("update", hidden_size)
@@ -60,6 +61,9 @@ class Model:
             logit_scale=family.logit_scale,
             soft_cap=family.logit_soft_cap,
         )
+        # By the hosts' names for them: the buffers that cross to this stage, and from it.
+        self.received = {} if self.is_first else self._crossing_into(layers.start)
+        self._sent = {} if self.is_last else self._crossing_into(layers.stop)
         quiet = build.tp_group.rank > 0 or build.backend.device.type == "meta"
         shown = tqdm(layers, "atom: loading", unit="layer", mininterval=2, disable=quiet)
         self._blocks = {layer: family.block(f"model.layers.{layer}", layer) for layer in shown}
@@ -73,30 +77,43 @@ class Model:
         }
         self._taps = {layer: build.buffer(f"tap {layer}", hidden_size) for layer in part.taps}
         self.taps = part.taps
-        self._recorded: dict[int, Callable[[], None]] = {}
+        self._recording = functools.lru_cache(_MOST_RECORDINGS)(self._record_blocks)
 
     def bind(self, provide: Provider) -> None:
         """Asks `provide` for the memory of each named state, and for the plan of its group."""
         bind(self.state, provide)
-        self._recorded.clear()
+        self._recording.cache_clear()
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Takes token ids, or what the stage before gave, and gives hidden states.
+    def forward(
+        self, inputs: Tensor | Mapping[str, Tensor], replica_tokens: Sequence[int] = ()
+    ) -> Tensor:
+        """Takes token ids, or what the stage before has `handed_on`, and gives hidden states.
 
         The last stage's are normalised for `logits`. The next step overwrites them.
+        Where replicas share experts, `replica_tokens` has the size of each one's step.
         """
-        tokens = inputs.shape[0]
-        if self.is_first:
+        if isinstance(inputs, Tensor):
+            tokens = len(inputs)
             self._embed(inputs)
         else:
-            self._residual[:tokens].copy_(inputs)
-        replay = self._recorded.get(tokens)
-        if replay is None:
-            replay = self.build.backend.record(functools.partial(self._run_blocks, tokens))
-            if tokens <= LARGEST_KEPT:
-                self._recorded[tokens] = replay
-        replay()
+            tokens = len(inputs["hidden_states"])
+            for name, buffer in self.received.items():
+                buffer[:tokens].copy_(inputs[name])
+        counts = tuple(replica_tokens) if self.build.shared_by_replicas else ()
+        self.build.replica_tokens = counts
+        is_kept = max(counts, default=tokens) <= LARGEST_KEPT
+        (self._recording if is_kept else self._record_blocks)(tokens, counts)()
         return self.output(tokens)
+
+    def serve_other_replicas(self, replica_tokens: Sequence[int]) -> None:
+        """In place of `forward`, in a step in which this replica has no tokens."""
+        self.build.replica_tokens, nothing = tuple(replica_tokens), self._update[:0]
+        for layer in self.build.shared_by_replicas:
+            layer(nothing, nothing)
+
+    def handed_on(self, tokens: int) -> dict[str, Tensor]:
+        """For the next stage. They are copies, since a host sends them while we run on."""
+        return {name: buffer[:tokens].clone() for name, buffer in self._sent.items()}
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """fp32 [tokens, vocabulary], written to `out` if it is given."""
@@ -125,6 +142,12 @@ class Model:
     def output(self, tokens: int) -> Tensor:
         """What `forward` gave in the last step, even if a graph replayed it."""
         return (self._normed if self.is_last else self._residual)[:tokens]
+
+    def _crossing_into(self, layer: int) -> dict[str, Tensor]:
+        return {"hidden_states": self._residual, **self.family.carried_into(layer)}
+
+    def _record_blocks(self, tokens: int, _replica_tokens: tuple[int, ...]) -> Callable[[], None]:
+        return self.build.backend.record(functools.partial(self._run_blocks, tokens))
 
     def _embed(self, token_ids: Tensor) -> None:
         residual, scale = self._residual[: len(token_ids)], self.family.embedding_scale

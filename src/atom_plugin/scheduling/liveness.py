@@ -54,6 +54,23 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def titled(processes: Iterable[psutil.Process], title: str) -> list[psutil.Process]:
+    """Those with this in the title that the host has given them."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if title in "".join(process.cmdline()[:1]):
+                found.append(process)
+    return found
+
+
 def exit_with_parent() -> None:
     """End this process and its descendants once its parent has gone, even by SIGKILL.
 
@@ -66,9 +83,14 @@ def exit_with_parent() -> None:
     def watch() -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(parent.pid)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            while not has_ended(process):
                 time.sleep(POLL_SECONDS)
-        kill_all(psutil.Process().children(recursive=True))
-        os._exit(1)
+        exit_with_descendants()
 
     threading.Thread(target=watch, name="atom-parent-watch", daemon=True).start()
+
+
+def exit_with_descendants() -> None:
+    """At once. An orderly shutdown would wait for what has stalled."""
+    kill_all(psutil.Process().children(recursive=True))
+    os._exit(1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from atom_plugin import machine
-from atom_plugin.contract import TensorParallelGroup
+from atom_plugin.contract import Mesh
 from atom_plugin.errors import AtomError
 from atom_plugin.log import logger
 from atom_plugin.models.heads import eagle_config
@@ -66,9 +66,9 @@ def _load_drafter(asked: Speculation, source: Source | None, target: Model) -> D
         return NgramDrafter(asked.ngram_sizes)
     if asked.method is Method.DRAFT_MODEL:
         splits = asked.may_split and _divides(source.fields, build.tp_group.size)
-        ranks = build.tp_group if splits else TensorParallelGroup()
+        mesh = Mesh(build.tp_group) if splits else Mesh()
         model = load_model(
-            source, build.dtype, build.backend, build.limits, ranks, build.fp8_cache, Part(PREFIX)
+            source, build.dtype, build.backend, build.limits, mesh, build.fp8_cache, Part(PREFIX)
         )
         return ModelDrafter(model, build.tp_group)
     load_head = load_mtp if asked.method is Method.MTP else load_eagle

@@ -57,6 +57,15 @@ class Int4View:
             return replace(self, rows=self.rows[wanted])
         return replace(self, rows=_listed(self.rows)[wanted])
 
+    def of_experts(self, experts: slice) -> "Int4View":
+        def cut(nibbles: Nibbles) -> Nibbles:
+            return replace(nibbles, words=nibbles.words[experts])
+
+        zero_points = self.zero_points and cut(self.zero_points)
+        return replace(
+            self, codes=cut(self.codes), scales=self.scales[experts], zero_points=zero_points
+        )
+
     def read(self, part: slice, device: torch.device) -> Quantised:
         """Its rows, and any run of its inputs."""
         wanted = range(self.inputs)[part]

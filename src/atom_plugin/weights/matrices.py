@@ -153,6 +153,11 @@ def fed_by_group(view: View) -> tuple[View, Tensor | None]:
     return view, None
 
 
+def of_experts(view: View, experts: slice) -> View:
+    """`view` has the expert as its first dimension."""
+    return view.of_experts(experts) if isinstance(view, Int4View) else view[experts]
+
+
 def _scheme_of(view: Weight) -> Scheme | None:
     if isinstance(view, Tensor):
         return None

@@ -43,6 +43,20 @@ def require_whole_groups(name: str, total: int, part: slice, groups: Sequence[in
             )
 
 
+def expert_share(count: int, rank: int, size: int) -> range:
+    check_expert_split(count, size)
+    return range(count)[share(count, rank, size)]
+
+
+def check_expert_split(count: int, size: int) -> None:
+    if count % size:
+        possible = ", ".join(str(each) for each in range(1, count + 1) if count % each == 0)
+        raise AtomError(
+            f"{count} experts cannot be dealt to {size} ranks."
+            f" These expert-parallel sizes can: {possible}"
+        )
+
+
 def head_shares(heads: int, kv_heads: int, rank: int, size: int) -> tuple[slice, slice]:
     """A rank's query heads, and the KV heads that they read. Ranks may have a KV head in common."""
     check_split(heads, kv_heads, size)

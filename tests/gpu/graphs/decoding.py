@@ -26,10 +26,10 @@ class CapturedDecoder:
     """Its cache starts full of random keys, which stand for every sequence's history."""
 
     def __init__(self, model, folder, backend, host, drafts=0):
-        size, tp_group, fp8_cache = model.graph_size, model.tp_group, model.fp8_cache
+        size, mesh, fp8_cache = model.graph_size, model.mesh, model.fp8_cache
         torch.manual_seed(0)
         source = Source.at(str(folder), read_fields(str(folder)))
-        self._model = load_model(source, torch.bfloat16, backend, LIMITS, tp_group, fp8_cache)
+        self._model = load_model(source, torch.bfloat16, backend, LIMITS, mesh, fp8_cache)
         self._host, self._size, self._memory = host(_WIDTH, 1 + drafts), size, []
         self._plan = next(iter(self._model.state.values())).kernel.new_plan(LIMITS)
         self._model.bind(lambda _name, state: (self._new_cache(state.spec), self._plan))
@@ -51,7 +51,7 @@ class CapturedDecoder:
     def _prefill(self):
         """An eager step that is larger than the graph's, as comes between any two replays."""
         self._update(batch_of([9, 40], [9, 1], _random_table(2)))
-        self._model.forward(torch.randint(self._vocabulary, (10,), device=CARD))
+        self._forward(torch.randint(self._vocabulary, (10,), device=CARD))
 
     def _check_replay(self, lengths):
         batch, before = self._decodes(lengths), [each.clone() for each in self._memory]
@@ -61,7 +61,7 @@ class CapturedDecoder:
         self.graph.replay()
         found, written = self._logits[:rows], self._rewind(before)
         self._update(batch)
-        wanted = self._model.logits(self._model.forward(token_ids))
+        wanted = self._model.logits(self._forward(token_ids))
         if written != self._rewind(before):
             raise GraphError(f"the replay wrote to other blocks at {lengths}")
         error = float((found - wanted).square().mean(1).sqrt().max() / wanted.std())
@@ -83,8 +83,11 @@ class CapturedDecoder:
         on_host = {"query_start_cpu": batch.query_start, "seq_lens_cpu": batch.seq_lens}
         self._plan.update(replace(batch, **on_card, **on_host))
 
+    def _forward(self, token_ids):
+        return self._model.forward(token_ids, [len(token_ids)] * self._model.build.mesh.replicas)
+
     def _step(self):
-        self._model.logits(self._model.forward(self._token_ids), self._logits)
+        self._model.logits(self._forward(self._token_ids), self._logits)
 
     def _capture(self):
         graph = Graph()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from atom_plugin.contract import TensorParallelGroup
+from atom_plugin.contract import Mesh, TensorParallelGroup
 from atom_plugin.kernels.aiter.all_reduce import AiterAllReduceNorm
 from tests.gpu.graphs import recorder
 from tests.gpu.stand_ins.all_reduce import CustomAllreduce
@@ -49,7 +49,7 @@ class SmallModel:
     sizes: dict
     config: dict = field(default_factory=dict)  # added to config.json
     fp8_cache: bool = False
-    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
+    mesh: Mesh = field(default_factory=Mesh)
     graph_size: int = 4
 
     def save(self, folder):
@@ -75,6 +75,9 @@ MODELS = {
     "int8": SmallModel("llama", _GQA, {"quantization_config": {"quant_method": "atom_int8"}}),
     "soft cap": SmallModel("gemma2", _SMALL | {"num_hidden_layers": 2}),
     "scaled queries": SmallModel("ministral3", _SMALL),
-    "two ranks": SmallModel("minimax_m2", {"num_hidden_layers": 1}, tp_group=_Twins()),
-    "fused all-reduce": SmallModel("llama", _SMALL, tp_group=_FusingTwins()),
+    "two ranks": SmallModel("minimax_m2", {"num_hidden_layers": 1}, mesh=Mesh(_Twins())),
+    "fused all-reduce": SmallModel("llama", _SMALL, mesh=Mesh(_FusingTwins())),
+    "shared by replicas": SmallModel(
+        "deepseek_v3", _LATENT | _ROUTED, mesh=Mesh(replicas_group=_Twins(), ep_size=2)
+    ),
 }

@@ -76,6 +76,7 @@ def _fused_experts(
     w2,
     topk_weight,
     topk_ids,
+    expert_mask=None,
     activation=ActivationType.Silu,
     quant_type=QuantType.No,
     w1_scale=None,
@@ -92,7 +93,10 @@ def _fused_experts(
     require_dense_16_bit(x)
     assert x.shape[1] == hidden and topk_weight.is_contiguous() and topk_ids.is_contiguous()
     assert (topk_weight.dtype, topk_ids.dtype) == (torch.float32, torch.int32)
-    assert topk_ids.min() >= 0 and topk_ids.max() < count
+    held = torch.ones(count, dtype=torch.int32) if expert_mask is None else expert_mask
+    assert held.dtype == torch.int32 and held.sum() == count
+    assert topk_ids.min() >= 0 and topk_ids.max() < len(held)
+    topk_ids = torch.where(held.bool(), held.cumsum(0) - 1, -1)[topk_ids]
     clamped = activation is ActivationType.Swiglu
     _require_whole_tiles(hidden, inner, quant_type, clamped)
     interleaved = gate_mode == "interleave" if _is_newer_release() else clamped
@@ -112,7 +116,7 @@ def _fused_experts(
     assert output.data_ptr() != x.data_ptr()
     rounded = round_input(x.float())
     output.zero_()
-    for expert in topk_ids.unique().tolist():
+    for expert in topk_ids[topk_ids >= 0].unique().tolist():
         tokens, slots = (topk_ids == expert).nonzero(as_tuple=True)
         both = rounded[tokens, :read] @ gate_up(expert)[:, :read].T
         gate, up = (both if bias1 is None else both + bias1[expert]).chunk(2, dim=1)

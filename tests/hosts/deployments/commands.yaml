@@ -46,7 +46,6 @@ vllm:
     with: expert parallelism
     ranks: [8]
     flags: --enable-expert-parallel
-    refused: [--enable-expert-parallel]
   - model: qwen3-next-fp8
     ranks: [1, 4]
     flags: --trust-remote-code --max-num-batched-tokens 32768 --max-model-len 16384
@@ -87,7 +86,7 @@ vllm:
     with: replicas
     ranks: [1]
     flags: --data-parallel-size 8 --enable-expert-parallel
-    refused: [--data-parallel-size, --enable-expert-parallel]
+    expert_replicas: 8
   - {model: deepseek-r1-mxfp4, ranks: [8], flags: *short}
   - model: deepseek-v3.2
     ranks: [4, 8]
@@ -204,7 +203,7 @@ sglang:
     with: replicas
     ranks: [8]
     flags: --data-parallel-size 8 --expert-parallel-size 8 --enable-dp-attention --kv-cache-dtype fp8_e4m3
-    refused: [--data-parallel-size, --expert-parallel-size]
+    expert_replicas: 8
   - model: deepseek-v4
     ranks: [8]
     flags: >-

@@ -11,6 +11,7 @@ from tests.hosts.deployments.conftest import MODELS, RANKS, errors
 pytestmark = pytest.mark.slow
 
 COMMANDS = yaml.safe_load(Path(__file__).with_name("commands.yaml").read_text())[HOST]
+DEEPSEEK_BILLIONS_OUTSIDE_EXPERTS = 17  # which each replica holds
 # Of a parameter. An FP4 model keeps its attention and its embedding wider.
 LEAST_AND_MOST_BYTES = {
     "bfloat16": (2, 2.1),
@@ -40,16 +41,17 @@ def test_its_outcome(dry_run, folder_of, entry, card, ranks):
     assert report.ok == (not refused), errors(report)
     assert report.facts["model"]["ours"] != entry.get("handed_over", False)
     if report.ok and report.facts["model"]["ours"]:
-        check_ours(report.facts, entry, ranks)
+        check_ours(report.facts, entry)
 
 
-def check_ours(facts, entry, ranks):
+def check_ours(facts, entry):
     model = MODELS[entry["model"]]
     narrowest = facts["model"]["weights"].rpartition("+")[2]
     assert narrowest == entry.get("weights", model["weights"])
     least, most = LEAST_AND_MOST_BYTES[narrowest]
-    held = facts["memory_per_rank"]["weights_gib"] * 2**30 * ranks
+    held = facts["memory_per_rank"]["weights_gib"] * 2**30 * facts["model"]["ranks"]
     billions = model["billions"] + (MODELS[entry["draft"]]["billions"] if "draft" in entry else 0)
+    billions += (entry.get("expert_replicas", 1) - 1) * DEEPSEEK_BILLIONS_OUTSIDE_EXPERTS
     assert 0.98 * least <= held / (billions * 1e9 * entry.get("padding", 1)) <= most
     kernels = facts["kernels"]
     ops = ["attention", "linear", *(["experts"] if "experts" in kernels else [])]

@@ -18,18 +18,18 @@ from tests.speculation import heads
 pytestmark = pytest.mark.slow
 
 LLAMA = "llama-3.1-8b"
-CONTEXT, FRACTION, ATTENTION, EXPERT_PARALLEL = {
+CONTEXT, FRACTION, ATTENTION, OVERLAP = {
     "vllm": (
         "--max-model-len",
         "--gpu-memory-utilization",
         "--attention-backend ROCM_AITER_FA",
-        "--enable-expert-parallel",
+        "--enable-dbo",
     ),
     "sglang": (
         "--context-length",
         "--mem-fraction-static",
         "--attention-backend aiter",
-        "--expert-parallel-size 2",
+        "--enable-two-batch-overlap",
     ),
 }[HOST]
 
@@ -101,9 +101,9 @@ def test_the_mtp_layer_is_looked_for_among_the_real_tensors(dry_run, tmp_path):
 
 
 def test_every_flag_gets_its_outcome_past_the_first_refusal(dry_run, folder_of):
-    flags = f"{RANKS} 2 {EXPERT_PARALLEL} {ATTENTION} --no-such-flag --dtype float7 --enable-lora"
+    flags = f"{RANKS} 2 {OVERLAP} {ATTENTION} --no-such-flag --dtype float7 --enable-lora"
     report = dry_run(folder_of("qwen3-235b-fp8"), "mi300x", flags)
-    refused = [EXPERT_PARALLEL.split()[0], "--no-such-flag", "--dtype", "--enable-lora"]
+    refused = [OVERLAP, "--no-such-flag", "--dtype", "--enable-lora"]
     assert report.facts["flags"] == {
         RANKS: "accepted",
         "--attention-backend": "no effect: attention runs on our kernels",

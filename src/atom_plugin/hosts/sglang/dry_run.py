@@ -68,7 +68,7 @@ def meta_cache(spec: AttentionSpec, blocks: int, block_size: int) -> KVCache:
 
     shape = blocks * block_size, spec.kv_heads, spec.head_dim
     buffer = torch.empty(shape, dtype=spec.cache_dtype, device="meta")
-    return kv_pools.views(_MetaPool(buffer, block_size), 0, spec)
+    return kv_pools.views(_MetaPool(buffer, block_size), 0, spec, is_transferred=False)
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,12 @@ def _server_args(model: str, words: Sequence[str]) -> Any:
 def _serving(server_args: Any, served: Any) -> dry_run.Serving:
     from atom_plugin.hosts.sglang.model.wrapper import step_limits
     from atom_plugin.hosts.sglang.startup.model_config import fields_of
+    from atom_plugin.hosts.sglang.startup.parallelism import parallelism_of
     from atom_plugin.hosts.sglang.startup.speculation import asked_of
 
     resolved = seams.RESOLVED.resolve()(server_args)
     PUBLISH.resolve()(server_args, role="tokenizer")
-    fields = fields_of(served.hf_config)
+    fields, sizes = fields_of(served.hf_config), parallelism_of(resolved, served.hf_config)
     return dry_run.Serving(
         path=served.model_path,
         revision=served.revision,
@@ -102,7 +103,9 @@ def _serving(server_args: Any, served: Any) -> dry_run.Serving:
         dtype=served.dtype,
         kv_dtype=resolved.kv_cache_dtype,
         limits=step_limits(served.context_len),
-        ranks=resolved.tp_size,
+        ranks=sizes.local_processes,
+        parallelism=sizes,
+        stage_layers=sizes.stage_layers(served.hf_config, seams.STAGE_LAYERS.resolve()),
         block_size=resolved.page_size,
         memory_fraction=(resolved if on_gpu() else server_args).mem_fraction_static,
         most_kv_tokens=resolved.max_total_tokens,

@@ -31,8 +31,7 @@ def _install_models() -> None:
 
     from sglang.srt.arg_groups.choices import add_attention_backend_choices
 
-    from atom_plugin.hosts.sglang.model import kv_pools, sampler, verification
-    from atom_plugin.hosts.sglang.model.wrapper import AtomModel
+    from atom_plugin.hosts.sglang.model import kv_pools, sampler, verification, wrapper
     from atom_plugin.hosts.sglang.requests import limits
     from atom_plugin.hosts.sglang.speculation import hooks
     from atom_plugin.hosts.sglang.startup import model_config, refusals, resolution, speculation
@@ -46,6 +45,7 @@ def _install_models() -> None:
     add_attention_backend_choices([NAME])
     for part in (platform, refusals, limits, model_config, kv_pools, sampler, verification):
         part.install()
+    wrapper.install()
     speculation.install()
     hooks.install()
-    resolution.install(AtomModel)
+    resolution.install(wrapper.AtomModel)

@@ -100,6 +100,23 @@ PAD_CONFIG = Seam(
     ("model_config",),
 )
 RANKS = Seam("sglang.srt.distributed.parallel_state:get_tp_group", "our models sum over its ranks")
+REPLICA_RANKS = Seam(
+    "sglang.srt.distributed.parallel_state:get_attn_tp_group", "its ranks divide our models' heads"
+)
+STAGE_LAYERS = Seam(
+    "sglang.srt.distributed.utils:get_pp_indices",
+    "a stage's layers are chosen there",
+    ("num_hidden_layers", "pp_rank", "pp_size"),
+)
+STAGE_SELECTION = Seam(
+    "sglang.srt.model_executor.model_runner:ModelRunner.get_pp_proxy_topk_size",
+    "a stage's graphs need room for the keys that the stage before has selected",
+)
+PAD_STEP = Seam(
+    "sglang.srt.model_executor.forward_batch_info:ForwardBatch.prepare_mlp_sync_batch",
+    "our replicas share experts without padding their steps",
+    ("model_runner",),
+)
 BIND_THREADS = Seam(
     "sglang.srt.distributed.bootstrap:_bind_threads_if_cpu",
     "it would give each rank exactly one NUMA node",
@@ -112,6 +129,10 @@ WINDOW_SLOTS = Seam(
     "sglang.srt.mem_cache.swa_memory_pool:SWAKVPool.translate_loc_from_full_to_swa",
     "sliding-window layers have slots of their own",
     ("kv_indices",),
+)
+PINNED_INDICES = Seam(
+    "sglang.srt.disaggregation.mooncake.conn:MooncakeKVSender.supports_host_tensor_indices",
+    "with it, a prefill server would pin memory through CUDA",
 )
 KV_BUDGET = Seam(
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
@@ -174,7 +195,7 @@ COUNT_TOKENS = Seam(
 )
 
 _DEFAULTS = """attention_backend sampling_backend max_running_requests chunked_prefill_size
-    sleep_on_idle page_size"""
+    sleep_on_idle page_size disable_overlap_schedule disaggregation_decode_retraction_backup"""
 SHELL: tuple[Seam, ...] = (
     DECLARE,
     MODEL_CONFIG,
@@ -185,6 +206,10 @@ SHELL: tuple[Seam, ...] = (
     MODELS,
     PAD_CONFIG,
     RANKS,
+    REPLICA_RANKS,
+    STAGE_LAYERS,
+    STAGE_SELECTION,
+    PAD_STEP,
     BIND_THREADS,
     START_THREADS,
     READ_CONFIG,
@@ -203,6 +228,15 @@ SHELL: tuple[Seam, ...] = (
     *LOGITS_BUFFERS,
     LOGPROBS,
     SAMPLE,
+    *fields(
+        "sglang.srt.layers.logits_processor:LogitsProcessor",
+        "do_tensor_parallel_all_gather_dp_attn",
+        "each of our replicas has a head of its own",
+    ),
+    *(
+        Seam(f"sglang.srt.mem_cache.memory_pool:MLATokenToKVPool.{name}", "it must copy all our KV")
+        for name in ("get_contiguous_buf_infos", "get_cpu_copy", "load_cpu_copy")
+    ),
     *map(server_field, _DEFAULTS.split()),
     *fields(
         "sglang.srt.configs.model_config:ModelConfig",

@@ -89,6 +89,7 @@ def _serving(config: Any) -> dry_run.Serving:
 
     from atom_plugin.hosts.vllm.model.attention import limits_of
     from atom_plugin.hosts.vllm.model.wrapper import served_fields
+    from atom_plugin.hosts.vllm.startup import parallelism
     from atom_plugin.hosts.vllm.startup.speculation import asked_of
 
     model, cache = config.model_config, config.cache_config
@@ -97,7 +98,7 @@ def _serving(config: Any) -> dry_run.Serving:
     else:
         fraction = cache.gpu_memory_utilization
         current_platform.update_block_size_for_backend(config)
-    blocks = cache.num_gpu_blocks_override
+    blocks, sizes = cache.num_gpu_blocks_override, parallelism.parallelism_of(config)
     return dry_run.Serving(
         path=model.model,
         revision=model.revision,
@@ -105,7 +106,9 @@ def _serving(config: Any) -> dry_run.Serving:
         dtype=model.dtype,
         kv_dtype=cache.cache_dtype,
         limits=limits_of(config),
-        ranks=config.parallel_config.tensor_parallel_size,
+        ranks=sizes.local_processes,
+        parallelism=sizes,
+        stage_layers=parallelism.stage_layers(config),
         block_size=cache.block_size,
         memory_fraction=fraction,
         kv_bytes=cache.kv_cache_memory_bytes,

@@ -5,6 +5,7 @@ Every vLLM process imports this, so it imports nothing of vLLM's until it has be
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,9 @@ def _install_scheduler() -> None:
     logs.hide_untrue_lines()
     seams.WATCHDOG.wrap(liveness.watch_beside)
     seams.EXECUTOR.wrap(_start_executor)
+    if seams.SERVE_MODULE in sys.modules:
+        HOST.check([seams.HEADLESS])
+        seams.HEADLESS.wrap(_run_headless)
     if activation.mode() != "full":
         # vLLM's own samplers report NaN logits only when told to.
         os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
@@ -71,14 +75,27 @@ def _install_scheduler() -> None:
         seams.ENGINE_CONFIG.wrap(_refuse_a_rival_scheduler)
 
 
-def _start_executor(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _start_executor(start: Callable[..., None], executor: Any, vllm_config: Any) -> None:
     from atom_plugin.scheduling.liveness import exit_with_parent
 
     # An offline program may run the engine in a process of its own, which is not ours to end.
     if multiprocessing.current_process().name.startswith("EngineCore"):
         exit_with_parent()
     with stopping.exit_on_refusal():
-        start(*args, **kwargs)
+        start(executor, vllm_config)
+    parallel = vllm_config.parallel_config
+    if (count := parallel.nnodes_within_dp) > 1:
+        from atom_plugin.hosts.nodes import NodeWatch
+
+        first = parallel.node_rank - parallel.node_rank_within_dp
+        address, nodes = (parallel.master_addr, parallel.master_port), range(first, first + count)
+        NodeWatch(*address, parallel.node_rank, nodes, exits=True).start()
+
+
+def _run_headless(run: Callable[[Any], None], args: Any) -> None:
+    run(args)  # Told to stop, it raises SystemExit.
+    if activation.mode() != "off":
+        raise AtomError("this node has stopped because one of its processes has ended")
 
 
 def _choose_our_scheduler(stock_choice: Callable[[Any], type], config: Any) -> type:

@@ -50,6 +50,12 @@ CPU_VETO = Seam(
     "our runner has speculation",
 )
 
+STAGE_LAYERS = Seam(
+    "vllm.distributed.utils:get_pp_indices",
+    "a stage's layers are chosen there",
+    ("num_hidden_layers", "pp_rank", "pp_size"),
+)
+
 _DEFAULT = "we set it to suit our model"
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 FRONT_END = (
@@ -63,6 +69,15 @@ FRONT_END = (
     CPU_VETO,
     Seam("vllm:ModelRegistry.models", "a model that is handed over needs those that we replace"),
     Seam("vllm.distributed:get_tp_group", "our models sum over its ranks"),
+    Seam("vllm.distributed:get_ep_group", "replicas that share experts sum over its ranks"),
+    Seam("vllm.distributed:get_pp_group", "a stage learns its place from it"),
+    STAGE_LAYERS,
+    *fields(
+        "vllm.config.model_arch:ModelArchitectureConfig",
+        "num_experts",
+        "whole replicas need not keep in step",
+    ),
+    Seam(f"{_PLATFORM}.discover_numa_topology", "NIXL would confine our threads to one core"),
     Seam(f"{_PLATFORM}.apply_config_platform_defaults", "compilation is turned off there"),
     Seam(f"{_PLATFORM}.check_and_update_config", "our worker and scheduler are named there"),
     Seam(f"{_PLATFORM}.uses_standalone_cpu_model_runner", "the other runner needs Triton"),
@@ -80,7 +95,8 @@ FRONT_END = (
         _DEFAULT,
     ),
     *fields("vllm.config:AttentionConfig", "backend backend_per_kind", _DEFAULT),
-    *fields("vllm.config:ParallelConfig", "worker_cls", _DEFAULT),
+    *fields("vllm.config:ParallelConfig", "worker_cls assigned_physical_gpu_ids", _DEFAULT),
+    *fields("vllm.config:VllmConfig", "additional_config", "it tells a replica of the others"),
     *fields("vllm.config:SchedulerConfig", "scheduler_cls async_scheduling", _DEFAULT),
     *fields("vllm.config:ProfilerConfig", "torch_profiler_dump_cuda_time_total", _DEFAULT),
 )
@@ -185,6 +201,10 @@ WATCHDOG = Seam(
     "the watch over the engine starts where the HTTP server meets the engine's client",
     ("server", "engine"),
 )
+SERVE_MODULE = "vllm.entrypoints.cli.serve"
+HEADLESS = Seam(
+    f"{SERVE_MODULE}:run_headless", "it exits with 0 when an engine has died", ("args",)
+)
 START_WORKER = Seam(
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
     "with drafts, NaN logits must be counted by request",
@@ -241,6 +261,7 @@ SCHEDULING = (
         "a failed request is hidden there",
     ),
     *fields(f"{_CLIENT}:BackgroundResources", "engine_dead", "a stall is reported as a death"),
+    Seam("vllm.v1.engine.core:EngineShutdownState.RUNNING", "an engine that drains is not asked"),
     *fields("uvicorn:Config", "loaded_app", "a server that drains answers 503"),
     *fields(
         "vllm.sampling_params:SamplingParams",

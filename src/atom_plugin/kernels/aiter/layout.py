@@ -46,7 +46,7 @@ def for_assembly(cache: KVCache, largest_span: int) -> KVCache | None:
     """The same memory with each head of each block in one piece, or None if that cannot be."""
     keys, values = cache.keys, cache.values
     blocks, heads, block_size, width = keys.shape
-    if block_size != _BLOCK_SIZE or keys.stride() != values.stride():
+    if cache.is_transferred or block_size != _BLOCK_SIZE or keys.stride() != values.stride():
         return None
     if blocks * keys.stride(0) * keys.element_size() > largest_span:
         return None

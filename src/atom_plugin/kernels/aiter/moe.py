@@ -91,6 +91,11 @@ class AiterExperts:
         weight, sizes = weights.down.weight, expert_layout.padded_sizes(weights)
         self._arguments = expert_layout.weight_arguments(weights, sizes, gpu)
         self._arguments |= _options(weights, sizes)
+        if weights.elsewhere:
+            held = [expert in weights.held for expert in range(weights.total)]
+            # Newer releases take the last id for padding.
+            mask = torch.tensor([*held, False], dtype=torch.int32, device=gpu.device)
+            self._arguments["expert_mask"] = mask
         self._padding = sizes.hidden - weight.shape[1]
         self._fused = moe_calls.fused_experts_with(*self._arguments).find()
         self._takes_output = moe_calls.is_present(moe_calls.fused_experts_with("output"))

@@ -61,7 +61,9 @@ class Pack(Structure):
 
 class Embed(Structure):
     __slots__ = ()
-    _fields_ = _fields(("weights", Weights), ("tokens", c_int64), ("ids", Indices), ("out", Rows))
+    _fields_ = _fields(
+        ("weights", Weights), ("first total tokens", c_int64), ("ids", Indices), ("out", Rows)
+    )
 
 
 class Linear(Structure):
@@ -97,7 +99,9 @@ class Route(Structure):
 class Experts(Structure):
     __slots__ = ()
     _fields_ = _fields(
-        ("gate_up down", Weights), ("count tokens slots", c_int64), ("x out ids weights", Rows)
+        ("gate_up down", Weights),
+        ("first count total tokens slots", c_int64),
+        ("x out ids weights", Rows),
     )
 
 

@@ -130,6 +130,12 @@ class CpuBackend(interface.Backend):
             raise Unsupported("the ranks share no memory")
         return tp_group.qk_norm(q_gain, k_gain, eps)
 
+    def embed_part(
+        self, out: Tensor, token_ids: Tensor, table: interface.Vocabulary, held: range, total: int
+    ) -> None:
+        assert isinstance(table, Packed)
+        table.embed_part(out, token_ids, held.start, total)
+
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.library.call(elementwise.copy(out, x, adds=False))
 

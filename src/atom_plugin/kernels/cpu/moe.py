@@ -58,7 +58,7 @@ class Experts:
         _require_few_enough(len(gate))
         if (len(gate), *gate.shape[:0:-1]) != down.shape or gate.dtype != down.dtype:
             raise ValueError("the experts' down projections do not match their gates")
-        self._library = library
+        self._library, self._first, self._total = library, weights.first, weights.total
         self._gate_up = Packed(library, arena, weights.gate, weights.up, gating=weights.gating)
         self._down = Packed(library, arena, weights.down)
 
@@ -68,7 +68,9 @@ class Experts:
             abi.Experts(
                 gate_up=self._gate_up.weights,
                 down=down.weights,
+                first=self._first,
                 count=down.count,
+                total=self._total,
                 tokens=tokens,
                 slots=slots,
                 x=abi.rows("x", x, down.dtype, tokens, down.outputs),

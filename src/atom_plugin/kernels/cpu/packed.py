@@ -69,6 +69,9 @@ class Packed:
         self._project(out, x, torch.float32)
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
+        self.embed_part(out, token_ids, 0, self.outputs)
+
+    def embed_part(self, out: Tensor, token_ids: Tensor, first: int, total: int) -> None:
         if self.weights.input_order:
             raise Unsupported(
                 "the cpu back end cannot read an embedding whose columns are reordered"
@@ -76,7 +79,11 @@ class Packed:
         tokens = token_ids.shape[0]
         ids = abi.indices("token_ids", token_ids, tokens)
         rows = abi.rows("out", out, self.dtype, tokens, self.inputs)
-        self._library.call(abi.Embed(weights=self.weights, tokens=tokens, ids=ids, out=rows))
+        self._library.call(
+            abi.Embed(
+                weights=self.weights, first=first, total=total, tokens=tokens, ids=ids, out=rows
+            )
+        )
 
     def by_head(self, out: Tensor, x: Tensor) -> None:
         tokens, heads, size = x.shape[0], self.count, self.dtype.itemsize

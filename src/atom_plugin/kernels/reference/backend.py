@@ -70,9 +70,9 @@ class ReferenceBackend(interface.Backend):
     def experts(self, weights: ExpertWeights) -> interface.Experts:
         def experts(out: Tensor, x: Tensor, choice: ExpertChoice) -> None:
             total = torch.zeros_like(out, dtype=torch.float32)
-            for expert in choice.ids.unique().tolist():
+            for expert in filter(weights.held.__contains__, choice.ids.unique().tolist()):
                 tokens, slots = (choice.ids == expert).nonzero(as_tuple=True)
-                result = _expert(x[tokens], weights, expert)
+                result = _expert(x[tokens], weights, expert - weights.first)
                 total.index_add_(0, tokens, result * choice.weights[tokens, slots, None])
             out.copy_(total)
 

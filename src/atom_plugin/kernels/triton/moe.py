@@ -72,7 +72,8 @@ class TritonExperts:
             raise Unsupported("its experts have no GELU")
         self._gating, self._tile = weights.gating, tiles_for(gpu.arch).experts
         self._experts = torch.arange(len(down.weight) + 1, dtype=torch.int32, device=gpu.device)
-        self._most_in_small_tiles = SMALLEST_DOT * len(down.weight)  # of pairs
+        self._first, self._holds_all = weights.first, not weights.elsewhere
+        self._most_in_small_tiles = SMALLEST_DOT * weights.total  # of pairs
         self.own_rounding = None
         self.token_counts = [SMALLEST_DOT]
         if (tokens := self._most_in_small_tiles // weights.slots + 1) <= weights.max_tokens:
@@ -83,7 +84,11 @@ class TritonExperts:
         if not tokens:
             return
         chosen, gating = choice.ids.contiguous().flatten(), self._gating
+        if not self._holds_all:  # Another rank's pairs are sorted last, where no tile reaches.
+            chosen = chosen - self._first
+            chosen = torch.where(chosen < 0, count, chosen)
         ids, pairs = chosen.sort()
+        chosen = chosen if self._holds_all else chosen.clamp(max=count - 1)
         starts = torch.searchsorted(ids, self._experts, out_int32=True)
 
         def project(
@@ -111,7 +116,7 @@ class TritonExperts:
 
         # Sized by the step's shape alone, so a graph takes them from its own pool.
         gated = x.new_empty((len(pairs), inner))
-        results = x.new_empty((tokens, slots, hidden))
+        results = (x.new_empty if self._holds_all else x.new_zeros)((tokens, slots, hidden))
         project(gated, x, *self._gate_up, None)
         project(results, gated, *self._down, choice.weights.contiguous())
         torch.sum(results, dim=1, out=out)

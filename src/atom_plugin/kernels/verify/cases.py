@@ -252,16 +252,23 @@ def experts(
     slots: int,
     gating: Gating = SILU,
     coding: Coding | None = None,
+    elsewhere: int = 0,
 ) -> list[Tensor]:
-    """They have biases if their gate is not the plain one. Low ids are chosen more often."""
+    """They have biases if their gate is not the plain one. Low ids are chosen more often.
+
+    Of the experts that are held `elsewhere`, half come before these.
+    """
     make, bias = Inputs(backend, dtype), gating != SILU
     gate, up = _calibrated_alike(
         [make.projection(inner, hidden, bias, count, coding=coding) for _ in range(2)]
     )
     down = make.projection(hidden, inner, bias, count, coding=coding)
-    op = backend.experts(ExpertWeights(gate, up, down, gating, slots))
-    scores = torch.randn(tokens, count, generator=make.generator, dtype=torch.float32)
-    best, ids = (scores - torch.linspace(0, 4, count)).topk(slots)
+    weights = ExpertWeights(
+        gate, up, down, gating, slots, first=elsewhere // 2, elsewhere=elsewhere
+    )
+    op = backend.experts(weights)
+    scores = torch.randn(tokens, weights.total, generator=make.generator, dtype=torch.float32)
+    best, ids = (scores - torch.linspace(0, 4, weights.total)).topk(slots)
     choice = ExpertChoice(
         *(each.to(backend.device) for each in (scores, ids.int(), best.softmax(-1)))
     )

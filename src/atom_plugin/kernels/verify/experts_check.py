@@ -46,10 +46,11 @@ def experts(op: GpuExperts, gpu: Gpu, weights: ExpertWeights) -> float:
         unrounded = _rounding_inputs(weights, None)
         probes = _probes(unrounded, _needing_no_rounding(weights))
         noise = _rounding_noise(weights, probes, op.own_rounding)
+        probes = _among_all(probes, weights)
         judge = _within_noise(probes.terms.to(gpu.device), noise)
         return max(float(step.max()) for step in _steps(op, gpu, probes, judge))
     weight = weights.down.weight
-    probes = _probes(weights, normal(weight.dtype, _PROBES, weight.shape[1]))
+    probes = _among_all(_probes(weights, normal(weight.dtype, _PROBES, weight.shape[1])), weights)
     if isinstance(weight, Quantised) and weight.input_quant:
         # An input that falls a hair the other side of a step moves its token by far more than
         # 16 bits do. That is rare, whereas a wrong kernel moves most.
@@ -131,6 +132,17 @@ def _probes(weights: ExpertWeights, x: Tensor) -> _Probes:
     return _Probes(x, ids, shares, outputs * shares[..., None])
 
 
+def _among_all(probes: _Probes, weights: ExpertWeights) -> _Probes:
+    """With the layer's ids. If other ranks hold some of its experts, some slots choose those."""
+    if not weights.elsewhere:
+        return probes
+    slots, held = torch.arange(weights.slots), weights.held
+    away = (slots >= len(held)) | ((torch.arange(_PROBES)[:, None] + slots) % 3 == 0)
+    others = (held.stop + slots % weights.elsewhere) % weights.total
+    ids = torch.where(away, others, probes.ids + held.start)
+    return replace(probes, ids=ids, terms=probes.terms.masked_fill(away[..., None], 0))
+
+
 def _outputs(weights: ExpertWeights, x: Tensor, ids: Tensor) -> Tensor:
     """fp32 [probes, slots, hidden], by the reference, which holds one expert at a time."""
     outputs = torch.empty(*ids.shape, x.shape[1], dtype=torch.float32)
@@ -145,7 +157,7 @@ def _outputs(weights: ExpertWeights, x: Tensor, ids: Tensor) -> Tensor:
 
 
 def _only(weights: ExpertWeights, expert: int) -> ExpertWeights:
-    return mapped(weights, lambda part: part[expert : expert + 1].cpu())
+    return replace(mapped(weights, lambda part: part[expert : expert + 1].cpu()), first=0)
 
 
 def _needing_no_rounding(weights: ExpertWeights) -> Tensor:

@@ -137,7 +137,8 @@ def paged_cache(memory: Tensor, paging: Paging, spec: AttentionSpec) -> KVCache:
     if paging.interleaved or spec.latent is not None:
         return KVCache.within(memory, spec)
     halves = memory.chunk(2, dim=-1)
-    return KVCache(*(half.transpose(1, 2).contiguous().transpose(1, 2) for half in halves))
+    keys, values = (half.transpose(1, 2).contiguous().transpose(1, 2) for half in halves)
+    return KVCache(keys, values)
 
 
 def count_blocks(sequences: Sequences, paging: Paging, padding: int = 0) -> int:

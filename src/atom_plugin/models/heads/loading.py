@@ -67,7 +67,7 @@ def load_eagle(source: Source, target: Model) -> Head:
 def _builder(source: Source, config: Config, target: Model) -> Builder:
     like = target.build
     build = new_builder(
-        source, config, like.dtype, like.backend, like.limits, like.tp_group, like.fp8_cache
+        source, config, like.dtype, like.backend, like.limits, like.mesh, like.fp8_cache
     )
     build.share_buffers(like)
     return build

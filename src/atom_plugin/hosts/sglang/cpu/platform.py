@@ -14,7 +14,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 from atom_plugin import machine
 from atom_plugin.hosts import kv_memory, loading, report
-from atom_plugin.hosts.sglang import NAME, seams
+from atom_plugin.hosts.sglang import HOST, NAME, seams
 from atom_plugin.hosts.sglang.model.defaults import OurDefaults
 from atom_plugin.hosts.tensor_parallel import HostTensorParallelGroup
 from atom_plugin.log import logger
@@ -42,14 +42,16 @@ def install() -> None:
     from sglang.srt import platforms
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-    from atom_plugin.hosts.sglang.cpu import steady_worker
+    from atom_plugin.hosts.sglang.cpu import idling, steady_worker
     from atom_plugin.hosts.sglang.model.attention import AtomAttentionBackend
 
     report.require_ours("platform", type(platforms.current_platform), AtomPlatform)
     register_attention_backend(NAME)(AtomAttentionBackend)
     seams.KV_BUDGET.wrap(_kv_budget)
     seams.READY.wrap(_warn_if_context_is_lowered)
+    seams.READY.wrap(_send_kv_without_cuda)
     steady_worker.install()
+    idling.install()
     seams.BIND_THREADS.replace(_keep_to_own_cores)
     seams.START_THREADS.replace(lambda **_: None)
     # Without graphs, nothing needs a step's inputs copied to fixed addresses.
@@ -57,20 +59,29 @@ def install() -> None:
     AtomPlatform.hooks_installed = True
 
 
-def _keep_to_own_cores(**_: Any) -> None:
-    from sglang.srt.runtime_context import get_parallel
+def _send_kv_without_cuda(tell_ready: Callable[[Any], Any], scheduler: Any) -> Any:
+    if scheduler.disaggregation_mode.value == "prefill":
+        HOST.check([seams.PINNED_INDICES])
+        seams.PINNED_INDICES.replace(False)
+    return tell_ready(scheduler)
 
-    machine.keep_to_share(get_parallel().tp_rank, get_parallel().tp_size)
+
+def _keep_to_own_cores(**_: Any) -> None:
+    from atom_plugin.hosts.sglang.startup.parallelism import place_on_machine
+
+    machine.keep_to_share(*place_on_machine())
 
 
 def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> int:
     from sglang.srt.runtime_context import get_server_args
 
-    asked = get_server_args()
+    from atom_plugin.hosts.sglang.startup.parallelism import place_on_machine
+
+    asked, (_, processes) = get_server_args(), place_on_machine()
     if asked.mem_fraction_static is not None:
         return stock_budget(*args, **kwargs)
     # SGLang itself cuts the budget down to --max-total-tokens.
-    budget = kv_memory.default_budget(asked.tp_size) * (2 if asked.max_total_tokens else 1)
+    budget = kv_memory.default_budget(processes) * (2 if asked.max_total_tokens else 1)
     # Every rank must come to the same number of tokens.
     budgets = HostTensorParallelGroup(seams.RANKS.resolve()()).all_gather(torch.tensor([[budget]]))
     AtomPlatform.kv_budget = budget = int(budgets.min())
@@ -81,11 +92,13 @@ def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> i
 
 def _warn_if_context_is_lowered(tell_ready: Callable[[Any], Any], scheduler: Any) -> Any:
     """SGLang lowers it to what the cache holds. Where the operator sized that, SGLang warns."""
-    from sglang.srt.runtime_context import get_parallel, get_server_args
+    from sglang.srt.runtime_context import get_server_args
+
+    from atom_plugin.hosts.sglang.startup.parallelism import place_on_machine
 
     asked, runner = get_server_args(), scheduler.tp_worker.model_runner
     wanted, fits = runner.model_config.context_len, runner.max_total_num_tokens
     sized_by_us = asked.mem_fraction_static is None and asked.max_total_tokens is None
-    if sized_by_us and fits < wanted and get_parallel().tp_rank == 0:
+    if sized_by_us and fits < wanted and place_on_machine()[0] == 0:
         kv_memory.warn_of_shorter_context(wanted, fits, AtomPlatform.kv_budget)
     return tell_ready(scheduler)

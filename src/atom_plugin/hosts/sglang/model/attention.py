@@ -7,6 +7,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache
@@ -55,7 +56,7 @@ class AtomAttentionBackend(AttentionBackend):
     def _memory_of(self, layer: int | None, state: PagedKV) -> tuple[KVCache, Plan]:
         pool = self.token_to_kv_pool
         slides = isinstance(pool, SWAKVPool) and layer is not None and pool.layers_mapping[layer][1]
-        cache = kv_pools.views(pool, layer, state.spec)
+        cache = kv_pools.views(pool, layer, state.spec, get_disagg().disaggregation_mode != "null")
         state.kernel = backend().for_cache(state.kernel, cache)
         if slides not in self.plans:
             self.plans[slides] = state.kernel.new_plan(self._limits)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers import sampler as stock
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -106,8 +107,8 @@ def install() -> None:
 
 
 def _random_seeds(rows: int) -> Tensor:
-    """From torch's generator, which --random-seed sets alike on every rank."""
-    return torch.randint(_LARGEST_SEED, (rows,))
+    """From torch's generator, which --random-seed sets alike on every rank of every replica."""
+    return torch.randint(_LARGEST_SEED, (rows,)) ^ (get_parallel().dp_rank or 0)
 
 
 def _with_seeds(build: Callable[..., Any], cls: type, batch: Any, *args: Any) -> Any:

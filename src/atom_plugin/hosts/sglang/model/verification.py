@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.runtime_context import get_parallel
+
 from atom_plugin.hosts import loading, stopping
 from atom_plugin.hosts.sglang import HOST, seams
 from atom_plugin.hosts.sglang.model.attention import AtomAttentionBackend
 from atom_plugin.hosts.sglang.model.sampler import AtomSampler
 from atom_plugin.hosts.sglang.scheduler import AtomScheduler
+from atom_plugin.hosts.sglang.startup import parallelism
 
 
 def install() -> None:
@@ -22,6 +25,7 @@ def _verify_and_announce(tell_ready: Callable[[Any], Any], scheduler: Any) -> An
         "attention": (type(runner.attn_backend), AtomAttentionBackend),
         "sampler": (type(runner.sampler), AtomSampler),
     }
-    tp_group = seams.RANKS.resolve()()
-    loading.verify_and_announce(HOST, runner.model, runner.model_config, tp_group, parts)
+    sizes = parallelism.parallelism_of(get_parallel(), runner.model_config.hf_config)
+    index, _ = parallelism.place_on_machine()
+    loading.verify_and_announce(HOST, runner.model, runner.model_config, parts, sizes, index)
     return tell_ready(scheduler)

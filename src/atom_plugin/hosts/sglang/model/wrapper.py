@@ -1,9 +1,18 @@
 """Any of our models, as SGLang wants a model to look."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
-from sglang.srt.runtime_context import get_model, get_schedule, get_server_args, get_spec
+from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
+from sglang.srt.runtime_context import (
+    get_model,
+    get_parallel,
+    get_schedule,
+    get_server_args,
+    get_spec,
+)
 from torch import Tensor
 
 from atom_plugin.contract import Limits
@@ -11,6 +20,7 @@ from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.hosts.sglang import seams
 from atom_plugin.hosts.sglang.model.sampler import OurLogSoftmax
 from atom_plugin.hosts.sglang.startup.model_config import fields_of
+from atom_plugin.hosts.sglang.startup.parallelism import parallelism_of
 from atom_plugin.hosts.sglang.startup.speculation import asked_of
 from atom_plugin.models.loading import Source
 
@@ -20,17 +30,25 @@ class AtomModel(HostedModel):
         super().__init__()
         self.config = config
         self.logits_processor = _LogitsProcessor(config)
+        self.logits_processor.do_tensor_parallel_all_gather_dp_attn = False
 
     def load_weights(self, _unstarted_stream: Any) -> None:
         """We read the files ourselves, so that a bad one is named."""
         served = seams.MODEL_CONFIG.resolve()(get_server_args())
         fields, settings = fields_of(self.config), get_model()
+        sizes = parallelism_of(get_parallel(), self.config)
+        layers = sizes.stage_layers(self.config, seams.STAGE_LAYERS.resolve())[
+            get_parallel().pp_rank
+        ]
+        if sizes.stages > 1:  # SGLang sizes the KV pool by these.
+            self.start_layer, self.end_layer = layers.start, layers.stop
         self.load(
             Source.at(served.model_path, fields, served.revision, settings.download_dir),
             served.dtype,
             settings.kv_cache_dtype,
             step_limits(served.context_len),
-            seams.RANKS.resolve()(),
+            sizes.mesh(seams.REPLICA_RANKS.resolve()(), seams.RANKS.resolve()),
+            layers,
             asked_of(seams.RESOLVED.resolve()(get_server_args()), fields),
             settings.download_dir,
         )
@@ -40,16 +58,42 @@ class AtomModel(HostedModel):
         windows = [state.spec.sliding_window for state in self.decoder.state.values()]
         return max((window - 1 for window in windows if window), default=None)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
-        step = forward_batch
-        hidden = self.decoder.forward(input_ids)
-        mode = step.forward_mode
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, pp_proxy_tensors: Any = None
+    ) -> Any:
+        step, mode = forward_batch, forward_batch.forward_mode
+        replica_tokens = step.global_num_tokens_cpu or ()
+        if mode.is_idle():
+            self.decoder.serve_other_replicas(replica_tokens)
+            nothing = positions.new_empty((0, self.config.vocab_size), dtype=torch.float32)
+            return LogitsProcessorOutput(next_token_logits=nothing)
+        inputs = input_ids if self.decoder.is_first else pp_proxy_tensors.tensors
+        hidden = self.decoder.forward(inputs, replica_tokens)
+        if not self.decoder.is_last:
+            return PPProxyTensors(self.decoder.handed_on(len(hidden)))
         if mode.is_target_verify() or (mode.is_decode() and not step.capture_hidden_mode):
             logits = self.decoder.logits(hidden, _logits_buffer(step))
             return LogitsProcessorOutput(next_token_logits=logits)
         # A copy, since SGLang may read hidden states after the next step has run.
         with OurLogSoftmax():
             return self.logits_processor(input_ids, hidden.clone(), self.decoder, step)
+
+
+def install() -> None:
+    seams.PAD_STEP.wrap(_pad_only_for_host_models)
+    seams.STAGE_SELECTION.wrap(_selection_width)
+
+
+def _pad_only_for_host_models(pad: Callable[[Any, Any], None], step: Any, runner: Any) -> None:
+    if not isinstance(runner.model, AtomModel):
+        pad(step, runner)
+
+
+def _selection_width(stock: Callable[[Any], int | None], runner: Any) -> int | None:
+    if not isinstance(runner.model, AtomModel):
+        return stock(runner)
+    selection = runner.model.decoder.received.get("topk_indices")
+    return None if selection is None else selection.shape[1]
 
 
 class _LogitsProcessor(LogitsProcessor):

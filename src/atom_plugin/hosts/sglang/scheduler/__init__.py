@@ -8,11 +8,12 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.runtime_context import get_disagg, get_parallel, get_schedule, get_serving
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_schedule, get_serving, get_spec
 
 from atom_plugin.hosts import stopping
 from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.hosts.sglang.scheduler import inline, liveness, logits, repairs, rulings
+from atom_plugin.hosts.parallelism import refuse_together
+from atom_plugin.hosts.sglang.scheduler import inline, liveness, logits, repairs, rulings, stages
 from atom_plugin.hosts.sglang.seams import BEFORE_1_0
 from atom_plugin.scheduling.ledger import DELIVER, DROP_MIDDLE_CHUNK, Action, Ledger
 
@@ -21,13 +22,14 @@ _HAS_EARLY_LANDING = hasattr(Scheduler, "should_process_last_batch_early")  # si
 
 def _refuse_unsupported() -> None:
     """These run loops in which a step does not land as it was launched, or cannot be watched."""
-    parallel, disagg = get_parallel(), get_disagg()
-    replicated = parallel.num_dp_ranks > 1 and not parallel.attn_dp_enabled
+    disagg = get_disagg()
+    pipeline = "--pp-size" if get_parallel().pp_size > 1 else ""
+    transfer = "--disaggregation-mode" if disagg.disaggregation_mode != "null" else ""
+    speculation = "--speculative-algorithm" if get_spec().speculative_algorithm else ""
+    refuse_together(speculation, [pipeline, transfer])
+    refuse_together(pipeline, [transfer])
     refuse(
         {
-            Feature.PIPELINE_PARALLEL: parallel.pp_size > 1 and "--pp-size",
-            Feature.DATA_PARALLEL: replicated and "--dp-size",
-            Feature.KV_TRANSFER: disagg.disaggregation_mode != "null" and "--disaggregation-mode",
             Feature.MULTIPLEXING: getattr(disagg, "enable_pdmux", False) and "--enable-pdmux",
             Feature.FRONT_END: (get_serving().tokenizer_worker_num > 1 and "--tokenizer-worker-num")
             or (envs.SGLANG_RUST_SERVER.get() and "SGLANG_RUST_SERVER"),
@@ -61,17 +63,21 @@ class AtomScheduler(Scheduler):
         if self.device == "cpu" and self._overlaps:
             inline.drop_stream_work(self)
         self._must_land_first = False
-        self._middle_chunk_in_flight: tuple[Any, Req | None] = (None, None)  # result, request
+        self._middle_chunks: list[tuple[object, Req]] = []  # in flight, with their steps
+        self._has_stages = get_parallel().pp_size > 1
+        self._only_prefills = get_disagg().disaggregation_mode == "prefill"
 
     def run_batch(self, batch: ScheduleBatch, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_generation:
+        if not self.is_generation or batch.forward_mode.is_prebuilt():
             return super().run_batch(batch, *args, **kwargs)
         with repairs.exact_penalties(self, batch):
             result = super().run_batch(batch, *args, **kwargs)
-        if batch.forward_mode.is_extend():
-            self._reserve_prefill(batch, result)
+        if not batch.reqs:  # It only keeps pace with other replicas.
+            self._must_land_first = False
+        elif batch.forward_mode.is_extend():
+            self._reserve_prefill(batch, self._step_of(batch, result))
         elif batch.spec_algorithm.is_none():
-            self.ledger.reserve_decode(result, batch.reqs)
+            self.ledger.reserve_decode(self._step_of(batch, result), batch.reqs)
             # Under a queue, room that is freed early would admit requests in more, smaller steps.
             self._must_land_first = (
                 self._lands_early
@@ -88,15 +94,23 @@ class AtomScheduler(Scheduler):
             self._must_land_first |= any(req.grammar for req in batch.reqs)
         return result
 
-    def _reserve_prefill(self, batch: ScheduleBatch, result: Any) -> None:
-        chunked, (_, chunked_before) = self.chunked_req, self._middle_chunk_in_flight
+    def _step_of(self, batch: ScheduleBatch, result: Any) -> object:
+        """The ledger's key. Overlap lands a copy of the batch, and a pipeline another result."""
+        return batch if self._has_stages else result
+
+    def _middle_chunks_of(self, req: Req) -> int:
+        return sum(each is req for _, each in self._middle_chunks)
+
+    def _reserve_prefill(self, batch: ScheduleBatch, step: object) -> None:
+        chunked = self.chunked_req
         for req in batch.reqs:
-            no_slot = rulings.has_no_slot(batch, req, int(req is chunked_before))
+            no_slot = rulings.has_no_slot(batch, req, self._middle_chunks_of(req))
             held = self.ledger.placeholders(req) if no_slot else None
-            self.ledger.reserve(result, req, int(req is not chunked), held)
+            self.ledger.reserve(step, req, int(req is not chunked), held)
             if no_slot and req is not chunked and not BEFORE_1_0:
                 rulings.back_fill(batch, req)  # 1.0 plans its next step by the same mark.
-        self._middle_chunk_in_flight = (result, chunked if chunked in batch.reqs else None)
+        if chunked in batch.reqs:
+            self._middle_chunks.append((step, chunked))
         self._must_land_first = self._lands_early and any(
             req is not chunked and not req.output_ids for req in batch.reqs
         )
@@ -112,10 +126,13 @@ class AtomScheduler(Scheduler):
                 repairs.drop_logprobs_of_retracted(self, batch, result)
                 super().process_batch_result(batch, result)
         for req in batch.reqs:
-            if req.finished_reason is not None:
+            if req.finished_reason is not None or (self._only_prefills and self._has_landed(req)):
                 self.ledger.forget(req)
         self._pulse.publish_counters()
         self._pulse.step_landed()
+
+    def _has_landed(self, req: Req) -> bool:
+        return not self.ledger.placeholders(req) and not self._middle_chunks_of(req)
 
     def _delivers_all(self, batch: ScheduleBatch, result: Any) -> bool:
         for req in batch.reqs:
@@ -123,10 +140,13 @@ class AtomScheduler(Scheduler):
                 self.ledger.forget(req)
         if result.copy_done is not None:
             result.copy_done.synchronize()
-        return self.ledger.delivers_all(result, result.next_token_ids.tolist())
+        return self.ledger.delivers_all(
+            self._step_of(batch, result), result.next_token_ids.tolist()
+        )
 
     def _settle(self, batch: ScheduleBatch, result: Any) -> None:
-        for req, ruling in self.ledger.settle(result, _sampled_tokens(batch, result)):
+        step = self._step_of(batch, result)
+        for req, ruling in self.ledger.settle(step, _sampled_tokens(batch, result)):
             if ruling is DELIVER:
                 continue
             if ruling is DROP_MIDDLE_CHUNK:
@@ -144,8 +164,7 @@ class AtomScheduler(Scheduler):
                 rulings.end_without_token(req)
             else:
                 self._dropped.add(req)
-        if result is self._middle_chunk_in_flight[0]:
-            self._middle_chunk_in_flight = (None, None)
+        self._middle_chunks = [each for each in self._middle_chunks if each[0] is not step]
 
     @contextlib.contextmanager
     def _hiding_dropped_rows(self) -> Iterator[None]:
@@ -183,6 +202,20 @@ class AtomScheduler(Scheduler):
             batch_result.next_token_ids = sampled.clamp(min=0)
         super()._relay_forward_payload(batch, future_indices, batch_result)
         batch_result.next_token_ids = sampled
+
+    def update_running_batch(self, batch: ScheduleBatch) -> Any:
+        stock_update = super().update_running_batch
+        return (
+            stages.update_batch(self, stock_update, batch)
+            if self._has_stages
+            else stock_update(batch)
+        )
+
+    def get_new_prebuilt_batch(self, *args: Any, **kwargs: Any) -> ScheduleBatch | None:
+        """Of requests whose KV has come from a prefill server, or back after a retraction."""
+        if batch := super().get_new_prebuilt_batch(*args, **kwargs):
+            repairs.resume_penalties(self, batch)
+        return batch
 
     def get_new_batch_prefill(self, running_batch: ScheduleBatch, *args: Any, **kwargs: Any) -> Any:
         mixes = self.is_mixed_chunk  # type: ignore[has-type]

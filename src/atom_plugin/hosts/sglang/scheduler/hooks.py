@@ -8,7 +8,14 @@ from atom_plugin import activation
 from atom_plugin.hosts import report, stopping
 from atom_plugin.hosts.seams import Seam, fields
 from atom_plugin.hosts.sglang import HOST
-from atom_plugin.hosts.sglang.scheduler import AtomScheduler, inline, liveness, logits, repairs
+from atom_plugin.hosts.sglang.scheduler import (
+    AtomScheduler,
+    inline,
+    liveness,
+    logits,
+    repairs,
+    stages,
+)
 from atom_plugin.hosts.sglang.seams import BEFORE_1_0
 
 _CLASS = "sglang.srt.managers.scheduler.Scheduler"
@@ -35,6 +42,7 @@ SEAMS: tuple[Seam, ...] = (
         "sglang.srt.managers.overlap_utils:FutureMap._resolve_spec_extras",
         "our speculative worker needs nothing relayed",
     ),
+    Seam(f"{_STOCK}.get_new_prebuilt_batch", "a transferred request's penalties start there"),
     Seam(f"{_STOCK}.on_idle", "an idle engine reports that it is alive from there"),
     Seam(f"{_STOCK}.get_init_info", "the scheduler in use is verified there"),
     *fields(
@@ -62,7 +70,9 @@ else:
 
 
 def install() -> None:
-    HOST.check((*SEAMS, *inline.SEAMS, *repairs.SEAMS, *liveness.SEAMS, *logits.SEAMS))
+    HOST.check(
+        (*SEAMS, *inline.SEAMS, *repairs.SEAMS, *liveness.SEAMS, *logits.SEAMS, *stages.SEAMS)
+    )
     HookRegistry.register(_CLASS, AtomScheduler, HookType.REPLACE)
     HookRegistry.register(f"{_CLASS}.get_init_info", _verify, HookType.BEFORE)
     liveness.install()
@@ -72,5 +82,7 @@ def install() -> None:
 @stopping.exit_on_refusal()
 def _verify(scheduler: Scheduler) -> None:
     report.require_ours("scheduler", type(scheduler), AtomScheduler)
-    if activation.mode() == "scheduler" and get_parallel().tp_rank == 0:
+    parallel = get_parallel()
+    is_first = not (parallel.tp_rank or parallel.pp_rank or parallel.dp_rank)
+    if activation.mode() == "scheduler" and is_first:
         report.announce(HOST, scheduler=AtomScheduler.__name__)

@@ -8,6 +8,8 @@ import asyncio
 import os
 import sys
 import time
+from collections import Counter
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -17,17 +19,36 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_observability, get_parallel
 
 from atom_plugin import activation
+from atom_plugin.hosts.nodes import NodeWatch
 from atom_plugin.hosts.seams import Seam, fields
 from atom_plugin.hosts.unavailable import unavailable, while_draining
 from atom_plugin.log import logger
 from atom_plugin.scheduling.counters import CounterExporter, Counters
-from atom_plugin.scheduling.liveness import LINGER_SECONDS, POLL_SECONDS, StallDetector, kill_all
+from atom_plugin.scheduling.liveness import (
+    LINGER_SECONDS,
+    POLL_SECONDS,
+    StallDetector,
+    exit_with_descendants,
+    has_ended,
+    titled,
+)
 from atom_plugin.settings import Settings
 
 _MANAGER = "sglang.srt.managers.tokenizer_manager"
 _STOCK_WATCHDOG_SECONDS = 300
 
+_PAYLOAD = Seam(
+    "sglang.srt.managers.scheduler_components.output_streamer"
+    ":_GenerationStreamAccumulator.to_payload",
+    "a pulse must say which replica has sent it",
+)
+_START_RANKS = Seam(
+    "sglang.srt.entrypoints.engine:Engine._launch_scheduler_processes",
+    "a node starts to watch the others there",
+)
 SEAMS = (
+    _PAYLOAD,
+    _START_RANKS,
     Seam(
         "sglang.srt.managers.scheduler_components.output_streamer"
         ":SchedulerOutputStreamer._stream_output_generation",
@@ -58,6 +79,24 @@ def install() -> None:
     # SGLang's /health would generate a token, and give up on a prefill chunk that takes 20 s.
     os.environ.setdefault("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "0")
     HookRegistry.register(f"{_MANAGER}.TokenizerManager.__init__", _watch_http_server)
+    _PAYLOAD.wrap(_name_the_replica)
+    _START_RANKS.wrap(_watch_other_nodes)
+
+
+def _name_the_replica(to_payload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    payload = to_payload(*args, **kwargs)
+    if payload is not None and not payload.rids:
+        payload.dp_ranks = [get_parallel().dp_rank]
+    return payload
+
+
+def _watch_other_nodes(start_ranks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    started, parallel = start_ranks(*args, **kwargs), get_parallel()
+    if activation.mode() != "off" and parallel.nnodes > 1 and parallel.dist_init_addr:
+        host, _, port = parallel.dist_init_addr.rpartition(":")
+        node, nodes = parallel.node_rank, range(parallel.nnodes)
+        NodeWatch(host.strip("[]"), int(port), node, nodes, exits=node > 0).start()
+    return started
 
 
 class Pulse:
@@ -67,7 +106,8 @@ class Pulse:
         self._streamer, self._counters = scheduler.output_streamer, counters
         self._timeout = Settings.from_env().stall_timeout
         self._sent = time.monotonic()
-        exports = get_observability().enable_metrics and get_parallel().attn_tp_rank == 0
+        is_replicas_first = get_parallel().attn_tp_rank == get_parallel().pp_rank == 0
+        exports = get_observability().enable_metrics and is_replicas_first
         self._exporter = CounterExporter() if exports else None
         # At its default, SGLang's own watchdog would end a long step before we call it a stall.
         if scheduler.watchdog.watchdog_timeout == _STOCK_WATCHDOG_SECONDS:
@@ -104,7 +144,7 @@ class _Watch:
     def __init__(self, app: Any, manager: Any) -> None:
         self._app, self._manager = app, manager
         self._timeout = Settings.from_env().stall_timeout
-        self._outputs = 0
+        self._outputs: Counter[int] = Counter()  # by replica
         self._lost: str | None = None  # why there is no engine any more
         self._task: asyncio.Task | None = None
         self._handle_output = manager._handle_batch_output
@@ -127,18 +167,29 @@ class _Watch:
             app = while_draining(app, scope)
         await app(scope, receive, send)
 
-    def _count_output(self, *args: Any, **kwargs: Any) -> Any:
-        self._outputs += 1
-        return self._handle_output(*args, **kwargs)
+    def _count_output(self, output: Any) -> Any:
+        replica, *_ = getattr(output, "dp_ranks", None) or [0]
+        self._outputs[replica or 0] += 1
+        return self._handle_output(output)
 
     def _on_engine_death(self) -> None:
         self._lost = self._lost or "atom: the engine has died"
 
     async def _run(self) -> None:
-        manager, detector = self._manager, StallDetector(self._timeout)
+        """A replica without work sends pulses too, so each must be heard while any has work."""
+        manager = self._manager
+        detectors = [StallDetector(self._timeout) for _ in range(get_parallel().num_dp_ranks)]
+        # SGLang watches only its own children, and the replicas are their controller's.
+        schedulers = titled(psutil.Process().children(recursive=True), "sglang::scheduler")
         while not self._lost:
-            has_work = bool(manager.rid_to_state) and not manager.is_pause
-            if detector.stalled(time.monotonic(), has_work, self._outputs):
+            if not manager.gracefully_exit and any(map(has_ended, schedulers)):
+                self._on_engine_death()
+                break
+            has_work, now = bool(manager.rid_to_state) and not manager.is_pause, time.monotonic()
+            if any(
+                detector.stalled(now, has_work, self._outputs[replica])
+                for replica, detector in enumerate(detectors)
+            ):
                 self._lost = (
                     f"atom: the engine has had work and made no progress for {self._timeout:g} s"
                     " (ATOM_STALL_TIMEOUT)"
@@ -150,8 +201,7 @@ class _Watch:
             await self._wind_down()
         except Exception:
             logger.exception("atom: waiting clients may not have been told")
-        kill_all(psutil.Process().children(recursive=True))
-        os._exit(1)  # An orderly shutdown would wait for the engine.
+        exit_with_descendants()
 
     async def _wind_down(self) -> None:
         manager = self._manager

@@ -67,15 +67,26 @@ def exact_penalties(scheduler: Any, batch: ScheduleBatch) -> contextlib.Abstract
         batch.penalizer_orchestrator, batch.cumulate_penalty_output_tokens = penalties, lambda: None
     if batch.forward_mode.is_extend():
         if penalties.is_required:
-            _replay_history(batch)
+            _replay_history(batch, slice(None))
         if not speculates:  # Any prefill batch may go on to be the running batch.
-            batch.cumulate_penalty_output_tokens = functools.partial(
-                _count_relayed_tokens, scheduler, weakref.proxy(batch)
-            )
+            _count_from_relay(scheduler, batch)
     if not scheduler.enable_overlap and not speculates:
         # Otherwise the penalties are applied in the order of a set, which varies from run to run.
         return scheduler._forward_isolation(batch, overlap=False)
     return _NOTHING
+
+
+def resume_penalties(scheduler: Any, batch: ScheduleBatch) -> None:
+    """For a batch that goes straight to decoding, which counts each request's last token."""
+    if NEEDED:
+        if batch.sampling_info.penalizer_orchestrator.is_required:
+            _replay_history(batch, slice(-1))
+        _count_from_relay(scheduler, batch)
+
+
+def _count_from_relay(scheduler: Any, batch: ScheduleBatch) -> None:
+    count = functools.partial(_count_relayed_tokens, scheduler, weakref.proxy(batch))
+    batch.cumulate_penalty_output_tokens = count
 
 
 def _count_relayed_tokens(scheduler: Any, batch: ScheduleBatch) -> None:
@@ -86,7 +97,7 @@ def _count_relayed_tokens(scheduler: Any, batch: ScheduleBatch) -> None:
     batch.sampling_info.penalizer_orchestrator.cumulate_output_tokens(newest)
 
 
-def _replay_history(batch: ScheduleBatch) -> None:
+def _replay_history(batch: ScheduleBatch, counted: slice) -> None:
     """A prefill batch starts with empty penalties, even for a request that it resumes."""
     from sglang.srt.sampling import penaltylib
 
@@ -98,9 +109,9 @@ def _replay_history(batch: ScheduleBatch) -> None:
 
     prefill_rows = len(batch.reqs) - len(batch.decoding_reqs or ())
     for row, req in enumerate(batch.reqs[:prefill_rows]):
-        if not req.output_ids:
+        if not req.output_ids[counted]:
             continue
-        tokens = torch.tensor(req.output_ids, device=batch.device)
+        tokens = torch.tensor(req.output_ids[counted], device=batch.device)
         if frequency.is_prepared():
             # Added one by one, so that the sum rounds as it did the first time.
             each = frequency.frequency_penalties[row].expand(len(tokens))

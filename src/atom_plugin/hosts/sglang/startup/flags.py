@@ -51,7 +51,7 @@ TABLE = FlagTable(
         node_rank nccl_port dist_* gated_launch_port enable_p2p_check enable_nccl_nvls
         pre_warm_nccl enable_*symm_mem disable_custom_all_reduce enable_mscclpp
         ep_* max_ep_size *eplb* *elastic_* *deepep_* fuseep_mode moe_a2a_backend expert_*
-        init_expert_location mooncake_ib_device enable_waterfill *_batch_overlap tbo_*
+        mooncake_ib_device enable_waterfill *_batch_overlap tbo_*
 
         speculative_* spec_trace_dir decoupled_spec_* enable_multi_layer_eagle *lora*
         disaggregation_* num_reserved_decode_tokens enable_pd_role_switch *pdmux* sm_group_num
@@ -82,7 +82,11 @@ TABLE = FlagTable(
             enable_w4a4_mxfp4_megamoe *_shared_experts_fusion *aiter_allreduce_fusion*
             boundary_reduction enable_quant_communications enable_scattered_sconv
             *fp4_indexer *indexer*_dtype enable_tp_lm_head_all_to_all lm_head_vp_size
-            *_attn_tp* shared_experts_tp_size moe_dense_tp_size
+            *_attn_tp* shared_experts_tp_size moe_dense_tp_size enable_dp_lm_head
+        """,
+        NoEffect.EXPERTS: """
+            ep_num_redundant_experts ep_dispatch_algorithm init_expert_location
+            expert_distribution_*
         """,
         NoEffect.LOADER: "model_loader_extra_config custom_weight_loader weight_loader_*",
     },

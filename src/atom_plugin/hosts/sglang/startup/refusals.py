@@ -7,26 +7,18 @@ import msgspec
 import torch
 from sglang.srt.environ import envs
 
-from atom_plugin.hosts import tensor_parallel
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import SAFETENSORS_LOADERS, spelt
 from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.sglang import HOST, seams
+from atom_plugin.hosts.sglang.startup import parallelism
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
 FLAGS = {
     Feature.LORA: ["enable_lora", "lora_paths"],
-    Feature.MULTI_NODE: ["nnodes"],
-    Feature.PIPELINE_PARALLEL: ["pp_size"],
-    Feature.DATA_PARALLEL: ["dp_size", "attn_dp_size", "moe_dp_size", "dwdp_size"],
-    Feature.EXPERT_PARALLEL: [
-        "ep_size",
-        "moe_a2a_backend",
-        "enable_eplb",
-        "elastic_ep_backend",
-        "enable_two_batch_overlap",
-        "enable_single_batch_overlap",
-    ],
+    Feature.BATCH_OVERLAP: ["enable_two_batch_overlap", "enable_single_batch_overlap"],
+    Feature.EXPERT_BALANCING: ["enable_eplb", "elastic_ep_backend", "moe_dp_size", "dwdp_size"],
+    Feature.ALL_TO_ALL: ["moe_a2a_backend"],
     Feature.CONTEXT_PARALLEL: [
         "attn_cp_size",
         "dcp_size",
@@ -36,7 +28,7 @@ FLAGS = {
     ],
     Feature.EXECUTOR: ["use_ray"],
     Feature.KV_TRANSFER: [
-        "disaggregation_mode",
+        "disaggregation_decode_enable_offload_kvcache",
         "enable_pd_role_switch",
         "enable_hierarchical_cache",
         "hicache_storage_backend",
@@ -104,7 +96,7 @@ def install() -> None:
 
 
 def unschedulable(resolved: Any) -> str:
-    """The flags that our scheduler would refuse. Their loops land no step as it was launched."""
+    """The flags with which a model of SGLang's own cannot have our scheduler."""
     asked = {
         "--pp-size": resolved.pp_size > 1,
         "--dp-size": resolved.dp_size > 1,
@@ -155,7 +147,7 @@ def check_model(server_args: Any, model: Any) -> None:
             Feature.ATTENTION_VARIANT: model.attention_chunk_size is not None,
         }
     )
-    tensor_parallel.check_size(model.hf_config, server_args.tp_size, "--tp-size")
+    parallelism.check(server_args, model.hf_config)
 
 
 def check_host_model(model: torch.nn.Module, layers: Sequence[Any]) -> None:

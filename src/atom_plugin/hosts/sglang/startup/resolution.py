@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +14,13 @@ from atom_plugin import activation
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over, online_quantisation, report, stopping
 from atom_plugin.hosts.sglang import NAME, seams
-from atom_plugin.hosts.sglang.startup import flags, model_config, refusals, speculation
+from atom_plugin.hosts.sglang.startup import flags, model_config, parallelism, refusals, speculation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.settings import Settings
 from atom_plugin.weights.tokenizer_files import check_tokenizer
+
+_STOCK_TRANSFER_SECONDS = 300
 
 
 def install(model_class: type) -> None:
@@ -55,6 +59,7 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
     ours = hand_over.is_ours(served.hf_config)
     flags.review(server_args, ours)
     speculation.resolve(server_args, served.hf_config)
+    parallelism.set_defaults(server_args, served.hf_config)
     tokenizer = seams.RESOLVED.resolve()(server_args).tokenizer_path
     if outer := getattr(served.hf_config, "atom_text_part_of", None):
         report.warn_of_text_part(outer)
@@ -90,6 +95,7 @@ def _refusal_of(server_args: Any, config: Any) -> str | None:
         refusals.check_flags(server_args)
         flags.TABLE.refuse_unknown(flags.given(server_args))
         if hand_over.is_ours(config):
+            parallelism.check(server_args, config)
             speculation.check_flags(server_args)
             speculation.asked_of(seams.RESOLVED.resolve()(server_args), config.to_dict())
     except AtomError as refusal:
@@ -117,12 +123,18 @@ def _set_variables() -> None:
     # Prompt logprobs: through log_softmax, and in pieces small enough to stay near the cache.
     os.environ["SGLANG_ENABLE_FAST_INPUT_LOGPROBS"] = "0"
     os.environ.setdefault("SGLANG_LOGPROB_CHUNK_SIZE", "256")
+    # A request waits no longer for the other server than for a stalled engine.
+    for wait in ("BOOTSTRAP", "WAITING"):
+        seconds = min(math.ceil(Settings.from_env().stall_timeout), _STOCK_TRANSFER_SECONDS)
+        os.environ.setdefault(f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT", str(seconds))
 
 
 def _lower_context_in_front_end(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Otherwise /v1/models promises more than fits, and SGLang 0.5 cuts such answers short."""
     launched = launch(*args, **kwargs)
     front_end, _templates, _ports, schedulers, *_ = launched
+    if front_end is None:  # Only the first node has one.
+        return launched
     fits = schedulers.scheduler_infos[0]["max_total_num_tokens"]
     front_end.model_config.context_len = min(front_end.model_config.context_len, fits)
     if seams.BEFORE_1_0:

@@ -36,6 +36,10 @@ class AtomPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        return []  # NIXL would confine the worker to one core of each node.
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         return False
 

@@ -144,11 +144,16 @@ def _record_sampled_tokens(
     sampled: Array,
     num_sampled: Array,
     num_rejected: Array,
-    starts: Array,
+    starts: Array | None,
     known_ids: Array,
     lengths: Array,
 ) -> None:
-    computed[requests] += starts[1:] - starts[:-1] - num_rejected
+    if starts is None:  # An earlier stage has counted the step already, and marks rows to skip.
+        kept = requests >= 0
+        requests, sampled, num_sampled = requests[kept], sampled[kept], num_sampled[kept]
+        computed[requests] -= num_rejected[kept]
+    else:
+        computed[requests] += starts[1:] - starts[:-1] - num_rejected
     for depth in range(sampled.shape[1]):
         (rows,) = (num_sampled > depth).nonzero()
         # A request whose row left nothing to sample may run one more step before it is ended.

@@ -65,10 +65,12 @@ class SteadyRunner(StandaloneCPUModelRunner):
 
     @functools.cached_property
     def _can_be_steady(self) -> bool:
-        """Adapters, connectors and pipelines have been refused. These are the runner's others."""
+        """Adapters have been refused. These are the runner's other duties in a step."""
         sampler = self.sampler
         return (
             steady_decode.can_serve(HOST, self.model)
+            and self.parallel_config.data_parallel_size == 1  # or it keeps in step with others
+            and self.vllm_config.kv_transfer_config is None
             and getattr(self, "masked_token_ids", None) is None  # since vLLM 0.35
             and sampler.trace_replay_state is None
             and not sampler.return_sampling_mask

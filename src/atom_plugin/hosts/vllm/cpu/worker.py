@@ -20,14 +20,19 @@ from atom_plugin.hosts.vllm.cpu.platform import sizes_own_cache  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.speculating_runner import SpeculatingRunner  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.steady_runner import SteadyRunner  # noqa: E402
 from atom_plugin.hosts.vllm.model.verification import verify_and_announce  # noqa: E402
+from atom_plugin.hosts.vllm.startup import parallelism  # noqa: E402
 
 
 class AtomWorker(CPUWorker):
     def __init__(self, vllm_config: Any, local_rank: int, *args: Any, **kwargs: Any) -> None:
+        self._sizes = parallelism.parallelism_of(vllm_config)
+        index = parallelism.local_index(vllm_config, local_rank)
         if envs.VLLM_CPU_OMP_THREADS_BIND == "nobind":
-            machine.keep_to_share(local_rank, vllm_config.parallel_config.tensor_parallel_size)
+            machine.keep_to_share(index, self._sizes.local_processes)
+            if self._sizes.replicas > 1:  # vLLM would want a NUMA node for each.
+                vllm_config.parallel_config.assigned_physical_gpu_ids = None
         elif envs.VLLM_CPU_OMP_THREADS_BIND != "auto":
-            named = envs.VLLM_CPU_OMP_THREADS_BIND.split("|")[local_rank]
+            named = envs.VLLM_CPU_OMP_THREADS_BIND.split("|")[index]
             os.sched_setaffinity(0, parse_id_list(named))
         runner_ops.install()
         sampler.install()
@@ -53,7 +58,7 @@ class AtomWorker(CPUWorker):
         cache = self.cache_config
         if cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None:
             return super().determine_available_memory()
-        self._kv_budget = kv_memory.default_budget(self.parallel_config.tensor_parallel_size)
+        self._kv_budget = kv_memory.default_budget(self._sizes.local_processes)
         return self._kv_budget
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -70,6 +75,7 @@ class AtomWorker(CPUWorker):
     def compile_or_warm_up_model(self) -> Any:
         """vLLM's warm-up runs real requests, so what would break on the first one breaks here."""
         times = super().compile_or_warm_up_model()
-        report.require_ours("sampler", type(self.model_runner.sampler), sampler.AtomSampler)
+        if self.model_runner.is_last_pp_rank:
+            report.require_ours("sampler", type(self.model_runner.sampler), sampler.AtomSampler)
         verify_and_announce(self.vllm_config, self.get_model())
         return times

@@ -1,11 +1,12 @@
 """Our model under vLLM's GPU runner, which runs it with no KV cache and then with two."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 
 from atom_plugin.contract import KVCache, Limits
 from atom_plugin.hosts.vllm.model.wrapper import AtomModel
@@ -20,31 +21,35 @@ class AtomGpuModel(AtomModel):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._plan: object = None
 
-    def forward(self, input_ids: Tensor, positions: Tensor, **kwargs: Any) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, intermediate_tensors: Any = None, **kwargs: Any
+    ) -> Any:
         if self.speculator:  # A missing draft is -1, which vLLM's sampler must still see.
             input_ids = input_ids.clamp(min=0)
-        plans = get_forward_context().attn_metadata
+        return super().forward(input_ids, positions, intermediate_tensors)
+
+    @contextlib.contextmanager
+    def _bound_for(self, plans: Any, tokens: int) -> Iterator[None]:
         if not plans:
-            self._plan = None
-            return self._measured_forward(input_ids)
-        if (plan := plans[self.attention[0].layer_name]) is not self._plan:
+            # vLLM is measuring memory. Attention does not run, so we hold what it would allocate.
+            build, self._plan = self.decoder.build, None
+            self.bind(functools.partial(_no_memory, tokens, build.backend.device))
+            kernels = (cast(PagedGpuOp, state.kernel) for state in self.state.values())
+            largest = max(kernel.workspace_bytes(build.limits) for kernel in kernels)
+            _workspace = torch.empty(largest, dtype=torch.uint8, device=build.backend.device)
+        elif (plan := plans[self.attention[0].layer_name]) is not self._plan:
             # The first cache only serves to measure the graphs. New plans come with the second.
             self._plan = plan
             self.bind(self._memory_of)
-        return self.decoder.forward(input_ids)
-
-    def _measured_forward(self, input_ids: Tensor) -> Tensor:
-        """vLLM is measuring memory. Attention does not run, so we hold what it would allocate."""
-        self.bind(functools.partial(_no_memory, input_ids))
-        kernels = (cast(PagedGpuOp, state.kernel) for state in self.state.values())
-        largest = max(kernel.workspace_bytes(self.decoder.build.limits) for kernel in kernels)
-        _workspace = input_ids.new_empty(largest, dtype=torch.uint8)
-        return self.decoder.forward(input_ids)
+        yield
 
 
-def _no_memory(input_ids: Tensor, _name: str, state: PagedKV) -> tuple[KVCache, Plan]:
+def _no_memory(
+    tokens: int, device: torch.device, _name: str, state: PagedKV
+) -> tuple[KVCache, Plan]:
     """Under a new plan every token is padding, so the rest runs."""
     spec = state.spec
-    block = input_ids.new_zeros((1, spec.kv_heads, 16, spec.cached_dim), dtype=spec.cache_dtype)
-    plan = state.kernel.new_plan(Limits(len(input_ids), sequences=1, context=1))
+    shape = 1, spec.kv_heads, 16, spec.cached_dim
+    block = torch.zeros(shape, dtype=spec.cache_dtype, device=device)
+    plan = state.kernel.new_plan(Limits(tokens, sequences=1, context=1))
     return KVCache.within(block, spec), plan

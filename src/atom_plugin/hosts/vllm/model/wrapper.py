@@ -3,12 +3,15 @@
 The API server imports this to inspect the class, so what only a worker needs is imported late.
 """
 
-from collections.abc import Iterable
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
+from vllm.sequence import IntermediateTensors
 
 from atom_plugin.contract import KVCache
 from atom_plugin.errors import AtomError
@@ -29,11 +32,14 @@ def served_fields(model_config: Any) -> dict[str, Any]:
 
 
 class AtomModel(HostedModel):
+    supports_pp = True
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        from vllm.distributed import get_tp_group
+        from vllm.distributed import get_ep_group, get_pp_group, get_tp_group
         from vllm.model_executor.layers.attention import Attention
 
         from atom_plugin.hosts.vllm.model.attention import limits_of
+        from atom_plugin.hosts.vllm.startup import connectors, parallelism
         from atom_plugin.hosts.vllm.startup.speculation import asked_of
 
         super().__init__()
@@ -44,7 +50,8 @@ class AtomModel(HostedModel):
             config.dtype,
             vllm_config.cache_config.cache_dtype,
             limits_of(vllm_config),
-            get_tp_group(),
+            parallelism.parallelism_of(vllm_config).mesh(get_tp_group(), get_ep_group),
+            parallelism.stage_layers(vllm_config)[get_pp_group().rank_in_group],
             asked_of(vllm_config),
             cache_dir,
         )
@@ -67,6 +74,8 @@ class AtomModel(HostedModel):
             self.caches[name].kv_cache_torch_dtype = spec.cache_dtype
         self.attention = torch.nn.ModuleList(self.caches.values())  # where vLLM looks for them
         self._loaded = self._bound = False
+        self._has_connector = vllm_config.kv_transfer_config is not None
+        self._is_transferred = connectors.leaves_the_server(vllm_config)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """We have read the checkpoint ourselves, so vLLM's lazy stream is never started."""
@@ -77,11 +86,29 @@ class AtomModel(HostedModel):
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         raise AtomError("prompt embeddings are not supported through the plugin")
 
-    def forward(self, input_ids: Tensor, positions: Tensor, **kwargs: Any) -> Tensor:
-        if not self._bound:
-            self.bind(self._memory_of)
-            self._bound = True
-        return self.decoder.forward(input_ids)
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        buffers = self.decoder.received.items()
+        return IntermediateTensors(
+            {name: x.new_zeros(batch_size, x.shape[1]) for name, x in buffers}
+        )
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        **kwargs: Any,
+    ) -> Tensor | IntermediateTensors:
+        step = get_forward_context()
+        replicas = step.dp_metadata.num_tokens_across_dp_cpu.tolist() if step.dp_metadata else ()
+        inputs = input_ids if intermediate_tensors is None else intermediate_tensors.tensors
+        with self._bound_for(step.attn_metadata, len(positions)), self._transferring(step):
+            hidden = self.decoder.forward(inputs, replicas)
+        if self.decoder.is_last:
+            return hidden
+        return IntermediateTensors(self.decoder.handed_on(len(hidden)))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.decoder.logits(hidden_states)
@@ -89,9 +116,43 @@ class AtomModel(HostedModel):
     def check_caches(self) -> None:
         """Once vLLM has allocated them, and before it captures a graph."""
         for name, state in self.state.items():
-            cache = KVCache.within(self.caches[name].kv_cache, state.spec)
+            cache = self._cache_of(name, state)
             state.kernel = self.decoder.build.backend.for_cache(state.kernel, cache)
 
+    @contextlib.contextmanager
+    def _bound_for(self, plans: Any, tokens: int) -> Iterator[None]:
+        if not self._bound:
+            self.bind(self._memory_of)
+            self._bound = True
+        yield
+
+    @contextlib.contextmanager
+    def _transferring(self, step: Any) -> Iterator[None]:
+        """Some connectors load and save as vLLM's own attention layers run, which ours do not."""
+        connector = _busy_connector() if self._has_connector and step.attn_metadata else None
+        if connector is None:
+            yield
+            return
+        for layer in self.attention:
+            connector.wait_for_layer_load(layer.layer_name)
+        yield
+        for layer in self.attention:
+            name = layer.layer_name
+            connector.save_kv_layer(name, layer.kv_cache, step.attn_metadata[name])
+
+    def _cache_of(self, name: str, state: PagedKV) -> KVCache:
+        cache = KVCache.within(self.caches[name].kv_cache, state.spec)
+        return dataclasses.replace(cache, is_transferred=self._is_transferred)
+
     def _memory_of(self, name: str, state: PagedKV) -> tuple[KVCache, Plan]:
-        layer, plans = self.caches[name], get_forward_context().attn_metadata
-        return KVCache.within(layer.kv_cache, state.spec), plans[layer.layer_name]
+        plans = get_forward_context().attn_metadata
+        return self._cache_of(name, state), plans[self.caches[name].layer_name]
+
+
+def _busy_connector() -> Any:
+    """None in a warm-up, or in a step that only keeps pace with other replicas."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+
+    if has_kv_transfer_group() and get_kv_transfer_group().has_connector_metadata():
+        return get_kv_transfer_group()
+    return None

@@ -23,6 +23,7 @@ from atom_plugin.hosts.vllm.scheduler import (
     kv_blocks,
     liveness,
     nan_counts,
+    remote_kv,
 )
 from atom_plugin.log import logger
 from atom_plugin.scheduling.ledger import DELIVER, NAN_TOKEN, Action, Ledger, Ruling
@@ -49,6 +50,7 @@ class AtomScheduler(AsyncScheduler):
         if self.computes_inline:
             early_landing.install()
         self._steps_landed = 0
+        self._remote_kv = remote_kv.RemoteKvWaits() if self.connector is not None else None
         decode_shortcut.install(self.kv_cache_manager)
         liveness.answer_status_calls()
         _announce(type(self).__name__)
@@ -73,6 +75,12 @@ class AtomScheduler(AsyncScheduler):
 
         if not scheduler_output.num_scheduled_tokens and not scheduler_output.preempted_req_ids:
             self._fail_request_that_cannot_fit()
+        if self._remote_kv:
+            for request in self._remote_kv.overdue(self.requests.values()):
+                reason = (
+                    f"its KV has not come in {self._remote_kv.timeout:g} s (ATOM_STALL_TIMEOUT)"
+                )
+                self._fail(request, self.ledger.fail(request, reason))
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput

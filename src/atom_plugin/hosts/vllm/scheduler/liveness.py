@@ -5,13 +5,15 @@ So it also works for engines on other nodes, and with several API servers.
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from vllm.v1.engine.core import EngineCore
+import psutil
+from vllm.v1.engine.core import EngineCore, EngineShutdownState
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from atom_plugin import activation
@@ -23,8 +25,11 @@ from atom_plugin.scheduling.liveness import (
     LINGER_SECONDS,
     POLL_SECONDS,
     StallDetector,
+    exit_with_descendants,
+    has_ended,
     kill_all,
     process_trees,
+    titled,
 )
 from atom_plugin.settings import Settings
 
@@ -39,7 +44,26 @@ class EngineStatus:
 
 def answer_status_calls() -> None:
     """In the engine process. vLLM serves a utility call with the engine's method of that name."""
-    EngineCore.atom_status = lambda core: msgspec.to_builtins(core.scheduler.status())
+    asked: list[float] = []  # when, the last time
+
+    def status(core: Any) -> Any:
+        if not asked and core.addresses.inputs[0].startswith("tcp:"):
+            threading.Thread(target=_exit_once_unasked, args=(core, asked), daemon=True).start()
+        asked[:] = [time.monotonic()]
+        return msgspec.to_builtins(core.scheduler.status())
+
+    EngineCore.atom_status = status
+
+
+def _exit_once_unasked(core: Any, asked: list[float]) -> None:
+    """Nothing else tells a replica on another node that its API server has gone."""
+    timeout = Settings.from_env().stall_timeout
+    while core.shutdown_state is EngineShutdownState.RUNNING:
+        time.sleep(POLL_SECONDS)
+        # A step may put an answer off for as long as the timeout.
+        if time.monotonic() - asked[0] > 2 * timeout:
+            logger.error("atom: the API server has ended or is silent (ATOM_STALL_TIMEOUT)")
+            exit_with_descendants()
 
 
 def watch_beside(stock_watchdog: Callable, server: Any, engine: Any) -> Coroutine[Any, Any, None]:
@@ -53,8 +77,11 @@ class _Watch:
     def __init__(self, server: Any, engine: Any) -> None:
         self._engine, self._client = engine, engine.engine_core
         self._timeout = Settings.from_env().stall_timeout
-        self._exporter = CounterExporter()
+        self._exporter, self._loop = CounterExporter(), asyncio.get_running_loop()
         launched = getattr(self._client.resources.engine_manager, "processes", [])
+        self._siblings: list[psutil.Process] = []  # the engines, if one parent started us and them
+        if self._client.client_count > 1 and (parent := psutil.Process().parent()):
+            launched = self._siblings = titled(parent.children(), "EngineCore")
         self._processes = process_trees(process.pid for process in launched)
         self._stop_requested = False
         self._stop_engine, engine.shutdown = engine.shutdown, self._on_engine_shutdown
@@ -87,7 +114,11 @@ class _Watch:
                 reply = None
             has_work = has_work and not status.paused
             if detector.stalled(time.monotonic(), has_work, status.steps_landed):
-                self._give_up()
+                self._give_up(
+                    f"the engine has had work and made no progress for {self._timeout:g} s"
+                    " (ATOM_STALL_TIMEOUT)"
+                )
+            self._notice_death()
 
     async def _ask(self, identity: bytes) -> EngineStatus | None:
         try:
@@ -97,17 +128,23 @@ class _Watch:
             return None
         return msgspec.convert(answer, EngineStatus)
 
-    def _give_up(self) -> None:
-        logger.error(
-            "atom: the engine has had work and made no progress for %g s (ATOM_STALL_TIMEOUT)",
-            self._timeout,
-        )
+    def _notice_death(self) -> None:
+        """vLLM tells only their parent, which then stops us as if it had been asked to."""
+        is_serving = not (self._engine.errored or self._stop_requested)
+        if is_serving and any(map(has_ended, self._siblings)):
+            self._give_up("an engine has died")
+
+    def _give_up(self, cause: str) -> None:
+        logger.error("atom: %s", cause)
         # This is vLLM's own path for a dead engine: /health fails, and so does every request.
         self._client.resources.engine_dead = True
-        self._client.outputs_queue.put_nowait(EngineDeadError())
+        self._loop.call_soon_threadsafe(self._client.outputs_queue.put_nowait, EngineDeadError())
         kill_all(self._processes)
 
     def _on_engine_shutdown(self, *args: Any, **kwargs: Any) -> None:
+        self._notice_death()
+        if self._siblings and self._engine.errored:
+            time.sleep(POLL_SECONDS)  # in another thread, while the clients are told
         self._stop_requested |= not self._engine.errored
         self._stop_engine(*args, **kwargs)
 

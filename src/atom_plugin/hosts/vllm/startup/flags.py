@@ -39,7 +39,7 @@ TABLE = FlagTable(
 
         tensor_parallel_size pipeline_parallel_size pp_* data_parallel_* dp_sync_interval
         *context_parallel_size dcp_* cp_* enable_expert_parallel *eplb* *elastic_ep* *dbo*
-        ubatch_size enable_ep_weight_filter expert_placement_strategy all2all_backend
+        ubatch_size all2all_backend
         distributed_executor_backend *distributed_timeout_seconds master_* nnodes node_rank ray_*
         numa_bind* device_ids disable_custom_all_reduce disable_nccl_for_dp_synchronization
         enable_shm_tensor_arena
@@ -64,7 +64,9 @@ TABLE = FlagTable(
         NoEffect.LOADER: """
             safetensors_* shuffle_safetensors_files model_loader_extra_config ignore_patterns
             use_tqdm_on_load pt_load_map_location max_parallel_loading_workers
+            enable_ep_weight_filter
         """,
+        NoEffect.EXPERTS: "expert_placement_strategy",
     },
 )
 # vLLM still takes a graph's sizes, and options that we refuse, from these.

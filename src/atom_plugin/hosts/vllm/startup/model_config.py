@@ -18,7 +18,7 @@ from atom_plugin.hosts import (
     stopping,
 )
 from atom_plugin.hosts.vllm import seams
-from atom_plugin.hosts.vllm.startup import flags, refusals, speculation
+from atom_plugin.hosts.vllm.startup import flags, parallelism, refusals, speculation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.config_file import architecture_of, read_raw
 from atom_plugin.models.config_values import check_values
@@ -90,6 +90,8 @@ class ModelClaim:
         if activation.mode() == "full":
             ours = hand_over.is_ours(model.hf_config)
             flags.review(args, ours)
+            if ours:
+                parallelism.free_replicas(args, model)
             if not ours and model.runner_type == "generate":
                 report.warn_of_fallback(model.architecture)
             if ours and not model.skip_tokenizer_init and Path(model.tokenizer).is_dir():

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts import tensor_parallel
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import spelt
 from atom_plugin.hosts.hand_over import is_ours
 from atom_plugin.hosts.loading import FP8_CACHES
 from atom_plugin.hosts.vllm import SCHEDULER
+from atom_plugin.hosts.vllm.startup import connectors, parallelism
 
 
 def check_config(config: Any) -> None:
     refuse({**_of_engine(config), **(_of_model(config) if config.model_config else {})})
     if config.model_config:
-        size = config.parallel_config.tensor_parallel_size
-        tensor_parallel.check_size(config.model_config.hf_config, size, "--tensor-parallel-size")
+        parallelism.check(config)
+        connectors.check(config)
 
 
 def unschedulable(args: Any, model: Any) -> str:
@@ -35,15 +35,14 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
     parallel, offload = config.parallel_config, config.offload_config
     return {
         Feature.LORA: _flags(enable_lora=config.lora_config),
-        Feature.MULTI_NODE: _flags(nnodes=parallel.nnodes > 1),
-        Feature.PIPELINE_PARALLEL: _flags(
-            pipeline_parallel_size=parallel.pipeline_parallel_size > 1
+        Feature.BATCH_OVERLAP: _flags(
+            enable_dbo=parallel.enable_dbo,
+            ubatch_size=parallel.data_parallel_size > 1 and parallel.ubatch_size > 1,
         ),
-        Feature.DATA_PARALLEL: _flags(
-            data_parallel_size=parallel.data_parallel_size > 1, enable_dbo=parallel.enable_dbo
-        ),
-        Feature.EXPERT_PARALLEL: _flags(
-            enable_expert_parallel=parallel.enable_expert_parallel, enable_eplb=parallel.enable_eplb
+        Feature.EXPERT_BALANCING: _flags(enable_eplb=parallel.enable_eplb),
+        Feature.ALL_TO_ALL: _flags(
+            all2all_backend=parallel.enable_expert_parallel
+            and parallel.all2all_backend not in ("naive", "allgather_reducescatter")
         ),
         Feature.CONTEXT_PARALLEL: _flags(
             decode_context_parallel_size=parallel.decode_context_parallel_size > 1,
@@ -51,13 +50,11 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
         ),
         Feature.EXECUTOR: _flags(
             distributed_executor_backend=parallel.distributed_executor_backend
-            not in (None, "uni", "mp")
+            not in (None, "uni", "mp"),
+            data_parallel_backend=parallel.data_parallel_size > 1
+            and parallel.data_parallel_backend != "mp",
         ),
-        Feature.KV_TRANSFER: _flags(
-            kv_transfer_config=config.kv_transfer_config,
-            kv_offloading_size=config.cache_config.kv_offloading_size,
-            ec_transfer_config=config.ec_transfer_config,
-        ),
+        Feature.KV_TRANSFER: _flags(ec_transfer_config=config.ec_transfer_config),
         Feature.LAYER_OUTPUTS: _flags(
             enable_return_routed_experts=config.aux_output_config.enable_return_routed_experts
         ),
@@ -85,6 +82,9 @@ def _of_model(config: Any) -> Mapping[Feature, object]:
             and config.cache_config.kv_cache_dtype_skip_layers,
         ),
         Feature.SPECULATION: _flags(speculative_config=not ours and config.speculative_config),
+        Feature.SCALE_OUT: _flags(
+            enable_expert_parallel=not ours and config.parallel_config.enable_expert_parallel
+        ),
         Feature.QUANTISATION: _flags(quantization_config=ours and model.quantization_config),
         Feature.POOLING: model.runner_type != "generate"
         and (_flags(runner=model.runner != "auto", convert=model.convert != "auto") or True),

@@ -60,6 +60,7 @@ typedef struct {
 
 typedef struct {
     Weights weights;
+    i64 first, total;  // These are a run of the vocabulary's rows. The rest give zeros.
     i64 tokens;
     Indices ids;
     Rows out;
@@ -92,7 +93,8 @@ typedef struct {
 
 typedef struct {
     Weights gate_up, down;  // the first expert's; the panels and biases of the rest follow
-    i64 count, tokens, slots;
+    i64 first, count, total;  // These are a run of the layer's. The rest add nothing.
+    i64 tokens, slots;
     Rows x, out, ids, weights;
 } Experts;
 

@@ -5,11 +5,13 @@
 #pragma once
 #include "linear.h"
 
+enum { ELSEWHERE = -1 };  // on another rank
+
 typedef struct {
     const Experts *call;
     Range tokens;
     i64 *token_of;  // for each pair, in the experts' order
-    i64 *place_of;  // for each [token][slot], its place in that order
+    i64 *place_of;  // for each [token][slot], its place in that order, or ELSEWHERE
     Rows inner, results;
     Slab *slabs;
     char *staging;
@@ -19,17 +21,26 @@ INLINE const int32_t *ids_of(const Experts *call, i64 token) {
     return (const int32_t *)row(call->ids, token);
 }
 
+INLINE i64 held_expert(const Experts *call, i64 token, i64 slot) {
+    const i64 nth = ids_of(call, token)[slot] - call->first;
+    return nth >= 0 && nth < call->count ? nth : ELSEWHERE;
+}
+
 // A counting sort. Expert e gets the places from starts[e] up to starts[e + 1].
 static void group_by_expert(Mixture *job, i64 *starts) {
     const Experts *call = job->call;
     memset(starts, 0, (call->count + 2) * sizeof *starts);
     for (i64 t = job->tokens.first; t < job->tokens.end; t++)
-        for (i64 slot = 0; slot < call->slots; slot++) starts[ids_of(call, t)[slot] + 2]++;
+        for (i64 slot = 0; slot < call->slots; slot++) {
+            const i64 expert = held_expert(call, t, slot);
+            if (expert != ELSEWHERE) starts[expert + 2]++;
+        }
     for (i64 e = 0; e < call->count; e++) starts[e + 2] += starts[e + 1];
     for (i64 t = job->tokens.first, pair = 0; t < job->tokens.end; t++)
         for (i64 slot = 0; slot < call->slots; slot++, pair++) {
-            job->place_of[pair] = starts[ids_of(call, t)[slot] + 1]++;
-            job->token_of[job->place_of[pair]] = t;
+            const i64 expert = held_expert(call, t, slot);
+            job->place_of[pair] = expert == ELSEWHERE ? ELSEWHERE : starts[expert + 1]++;
+            if (expert != ELSEWHERE) job->token_of[job->place_of[pair]] = t;
         }
 }
 
@@ -59,8 +70,9 @@ static void add_up_pairs(const void *data, i64 task) {
         for (i64 i = 0; i < width; i += LANES) {
             vec sum = {0};
             for (i64 slot = 0; slot < slots; slot++)
-                sum = madd(get(F32, row(job->results, places[slot]), i, width),
-                           splat(weights[slot]), sum);
+                if (places[slot] != ELSEWHERE)
+                    sum = madd(get(F32, row(job->results, places[slot]), i, width),
+                               splat(weights[slot]), sum);
             put(call->down.dtype, row(call->out, job->tokens.first + nth), i, width, sum);
         }
     }
@@ -86,7 +98,7 @@ static Error experts(const void *arguments) {
     const Experts *call = arguments;
     for (i64 t = 0; t < call->tokens; t++)
         for (i64 slot = 0; slot < call->slots; slot++)
-            if (ids_of(call, t)[slot] < 0 || ids_of(call, t)[slot] >= call->count)
+            if (ids_of(call, t)[slot] < 0 || ids_of(call, t)[slot] >= call->total)
                 return "an expert id is out of range";
     Mixture job = {.call = call};
     if (!reserve_mixture(&job, min(call->tokens, SLAB_ROWS) * call->slots)) return OUT_OF_MEMORY;

@@ -140,16 +140,20 @@ static Error pack(const void *arguments) {
 static void embed_rows(const void *job, i64 task) {
     const Embed *call = job;
     Range tokens = row_group(call->tokens, task);
-    for (i64 t = tokens.first; t < tokens.end; t++)
-        if (is_quantised(call->weights.element))
-            unpack_codes(&call->weights, at(call->ids, t), row(call->out, t));
-        else copy_column(&call->weights, at(call->ids, t), row(call->out, t), false);
+    const Weights *w = &call->weights;
+    for (i64 t = tokens.first; t < tokens.end; t++) {
+        const i64 nth = at(call->ids, t) - call->first;
+        if (nth < 0 || nth >= w->outputs)
+            memset(row(call->out, t), 0, w->inputs * size_of(w->dtype));
+        else if (is_quantised(w->element)) unpack_codes(w, nth, row(call->out, t));
+        else copy_column(w, nth, row(call->out, t), false);
+    }
 }
 
 static Error embed(const void *arguments) {
     const Embed *call = arguments;
     for (i64 t = 0; t < call->tokens; t++)
-        if (at(call->ids, t) < 0 || at(call->ids, t) >= call->weights.outputs)
+        if (at(call->ids, t) < 0 || at(call->ids, t) >= call->total)
             return "a token id is outside the vocabulary";
     for_row_groups(embed_rows, call, call->tokens);
     return NULL;
