@@ -89,6 +89,16 @@ def generate_apart(prefill, decode, prompt, max_tokens, sampling, between):
     return generate(decode, prompt, max_tokens, sampling, **room)
 
 
+def misdirections(prefill, prompt):
+    """What a faulty router might tell a decode server of where the prompt's KV is."""
+    nobody = {"bootstrap_host": "127.0.0.1", "bootstrap_port": free_port()}
+    return {}, nobody, {"bootstrap_room": 7}, nobody | {"bootstrap_room": 2**70}
+
+
+def send_misdirected(decode, prompt, misdirection):
+    generate(decode, prompt, 5, {}, **misdirection)
+
+
 def check_kv_was_transferred(decode):
     assert "Prefill batch" not in decode.log
 

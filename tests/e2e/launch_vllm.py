@@ -77,6 +77,20 @@ def generate_apart(prefill, decode, prompt, max_tokens, sampling, between):
     return generate(decode, prompt, max_tokens, sampling | where)
 
 
+def misdirections(prefill, prompt):
+    """What a faulty router might tell a decode server of where the prompt's KV is."""
+    reply = _complete(prefill, prompt, 1, {"kv_transfer_params": {"do_remote_decode": True}})
+    right = reply["kv_transfer_params"]
+    far_blocks = [[10**6] * len(group) for group in right["remote_block_ids"]]
+    wrong = {"remote_block_ids": []}, {"remote_engine_id": []}, {"remote_block_ids": far_blocks}
+    for each in ({"do_remote_prefill": True}, *(right | change for change in wrong)):
+        yield {"kv_transfer_params": each}
+
+
+def send_misdirected(decode, prompt, misdirection):
+    generate(decode, prompt, 5, misdirection)
+
+
 def check_kv_was_transferred(decode):
     wait_until(lambda: decode.metrics()["vllm:external_prefix_cache_hits_total"] >= 192)
 

@@ -65,6 +65,17 @@ def test_over_the_network(tmp_path, family):
         assert decode.health() == 200  # It may have other prefill servers.
 
 
+def test_a_misdirected_request_fails_alone(tmp_path):
+    save(tmp_path, "llama", vocab_size=2003)
+    with server_pair(tmp_path, launcher().NETWORK_CONNECTOR) as pair:
+        (prefill, decode), tokens = pair, prompt(100)
+        for misdirection in launcher().misdirections(prefill, tokens):
+            with pytest.raises(httpx.HTTPStatusError):
+                launcher().send_misdirected(decode, tokens, misdirection)
+            assert decode.health() == 200, f"{misdirection}\n{decode.log[-4000:]}"
+        check_plain_bits(pair)
+
+
 if HOST == "vllm":
 
     def test_through_files_that_are_saved_layer_by_layer(tmp_path):

@@ -111,9 +111,11 @@ class Model:
         for layer in self.build.shared_by_replicas:
             layer(nothing, nothing)
 
-    def handed_on(self, tokens: int) -> dict[str, Tensor]:
-        """For the next stage. They are copies, since a host sends them while we run on."""
-        return {name: buffer[:tokens].clone() for name, buffer in self._sent.items()}
+    def handed_on(self, tokens: int, copies: bool = True) -> dict[str, Tensor]:
+        """For the next stage. Without `copies`, the host must have sent them by the next step."""
+        return {
+            name: x[:tokens].clone() if copies else x[:tokens] for name, x in self._sent.items()
+        }
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         """fp32 [tokens, vocabulary], written to `out` if it is given."""

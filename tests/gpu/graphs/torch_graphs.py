@@ -9,9 +9,9 @@ class _LoggedGraph(Graph):
     def replay(self):
         super().replay()
         kernels = {each.name for each in self.launches if not each.name.startswith("aten.")}
-        embedding = next(each for each in self.launches if "index_select" in each.name)
-        (_, _, token_ids), _ = embedding.arguments
-        print(f"replayed a graph of {token_ids.shape[0]} tokens:", *sorted(kernels), flush=True)
+        embeddings = [each for each in self.launches if "index_select" in each.name]
+        tokens = embeddings[0].arguments[0][2].shape[0] if embeddings else "an earlier stage's"
+        print(f"replayed a graph of {tokens} tokens:", *sorted(kernels), flush=True)
 
     def reset(self):
         self.launches.clear()

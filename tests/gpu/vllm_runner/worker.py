@@ -1,5 +1,8 @@
+import contextlib
+
 import torch
 from vllm import ModelRegistry
+from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -14,6 +17,8 @@ class _CapturingCpuWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         runner_ops.install()  # for the one op that the CPU worker itself calls
         torch_graphs.install()
+        # It tells a GPU's all-reduce of the capture, and gloo has nothing to be told.
+        GroupCoordinator.graph_capture = lambda _group, context: contextlib.nullcontext(context)
         for architecture in ARCHITECTURES:
             ModelRegistry.register_model(architecture, AtomGpuModel)
         super().__init__(*args, **kwargs)

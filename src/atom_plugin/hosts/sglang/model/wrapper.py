@@ -70,7 +70,9 @@ class AtomModel(HostedModel):
         inputs = input_ids if self.decoder.is_first else pp_proxy_tensors.tensors
         hidden = self.decoder.forward(inputs, replica_tokens)
         if not self.decoder.is_last:
-            return PPProxyTensors(self.decoder.handed_on(len(hidden)))
+            # SGLang would keep a copy for each graph. It ends a send before it replays another.
+            in_graph = hidden.is_cuda and torch.cuda.is_current_stream_capturing()
+            return PPProxyTensors(self.decoder.handed_on(len(hidden), copies=not in_graph))
         if mode.is_target_verify() or (mode.is_decode() and not step.capture_hidden_mode):
             logits = self.decoder.logits(hidden, _logits_buffer(step))
             return LogitsProcessorOutput(next_token_logits=logits)

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 from sglang.srt.managers.io_struct import GenerateReqInput, SessionParams
-from sglang.srt.runtime_context import get_exec, get_memory, get_schedule
+from sglang.srt.runtime_context import get_disagg, get_exec, get_memory, get_schedule
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from atom_plugin.hosts import request_checks as checks
@@ -221,6 +221,7 @@ def _check_values(
     if isinstance(request, GenerateReqInput):
         _check_sampling(tokenized.sampling_params, vocab_size)
         _check_logprobs(tokenized, vocab_size)
+        _check_bootstrap(tokenized)
         if request.custom_labels and manager.enable_metrics:
             _check_labels(request.custom_labels, manager.metrics_collector.labels)
         names = ("rid", "extra_key", "cache_salt", "session_id", "routing_key", "priority")
@@ -239,6 +240,21 @@ def _check_sampling(params: SamplingParams, vocab_size: int) -> None:
     if params.max_new_tokens == 0:
         # SGLang ignores it in a batch of such requests, but not beside one that generates.
         params.temperature = 1.0
+
+
+def _check_bootstrap(request: Any) -> None:
+    """Where a prefill and a decode server meet. SGLang itself refuses a request with no room."""
+    mode = get_disagg().disaggregation_mode
+    if mode == "null" or request.bootstrap_room is None:
+        return
+    if mode == "decode" and not (
+        isinstance(request.bootstrap_host, str) and request.bootstrap_host
+    ):
+        raise BadRequest("bootstrap_host", "must name the prefill server")
+    for field, highest in (("bootstrap_room", 2**63 - 1), ("bootstrap_port", 65535)):
+        if (value := getattr(request, field)) is not None:
+            setattr(request, field, value := _convert(field, value, int))
+            checks.check_range(field, value, 0, highest)
 
 
 def _check_labels(labels: dict[str, str], known: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from atom_plugin.hosts import request_checks as checks
 from atom_plugin.hosts.error_replies import ErrorReplies
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST
-from atom_plugin.hosts.vllm.requests import limits
+from atom_plugin.hosts.vllm.requests import kv_transfer, limits
 
 _PROCESS = Seam(
     "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
@@ -30,7 +30,8 @@ def install() -> None:
     HOST.check([_PROCESS, *limits.seams().values()])
     _PROCESS.replace(_checking(_PROCESS.resolve()))
     if _APP in sys.modules:  # Only an API server has loaded it, and only it needs to.
-        HOST.check([_HANDLERS])
+        HOST.check([_HANDLERS, kv_transfer.REJECTED])
+        kv_transfer.REJECTED.wrap(kv_transfer.notify_if_well_formed)
         stock = _HANDLERS.resolve()
 
         def init_exception_handler(app: Any) -> None:
@@ -54,6 +55,8 @@ def _checking(process_inputs: Callable[..., Any]) -> Callable[..., Any]:
             checks.check_encodable({name: getattr(request, name) for name in names})
             if request.sampling_params is not None:
                 _check_sampling(request.sampling_params, processor.model_config.max_model_len)
+                extras = request.sampling_params.extra_args or {}
+                kv_transfer.check(processor.vllm_config, extras.get("kv_transfer_params"))
         except checks.BadRequest as fault:
             raise VLLMValidationError(str(fault), parameter=fault.field) from None
         return request
