@@ -14,13 +14,13 @@ TEXTS = (
 )
 
 
-def load(model, dtype=torch.float32, **options):
+def load(model, dtype=torch.float32, auto_class=AutoModelForCausalLM, **options):
     options |= {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
-    oracle = AutoModelForCausalLM.from_pretrained(model, **options)
+    oracle = auto_class.from_pretrained(model, **options)
     # transformers fixes the latent norms' epsilon at 1e-6. Every serving engine takes the config's.
     for name, module in oracle.named_modules():
         if name.endswith("_a_layernorm"):
-            module.variance_epsilon = oracle.config.rms_norm_eps
+            module.variance_epsilon = oracle.config.get_text_config().rms_norm_eps
     return oracle
 
 

@@ -1,16 +1,17 @@
 """Drives one of our models with no host."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import Batch, KVCache, Limits, Mesh, TensorParallelGroup
+from atom_plugin.contract import Batch, KVCache, Limits, Mesh, RecurrentCache, TensorParallelGroup
 from atom_plugin.kernels.interface import Backend, Plan
 from atom_plugin.kernels.verify import paged_cases
-from atom_plugin.layers.state import PagedKV
+from atom_plugin.layers.state import PagedKV, RecurrentState
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.loading import Source, load_model
 from atom_plugin.models.model import WHOLE, Part
@@ -32,9 +33,10 @@ class Runner:
         fp8_cache: bool = False,
         part: Part = WHOLE,
         mesh: Mesh | None = None,  # in place of `ranks`
+        drafts: int = 0,
     ) -> None:
         source = Source.at(str(model), fields or read_fields(str(model)))
-        limits = Limits(context * sequences, sequences, context)
+        limits = Limits(context * sequences, sequences, context, drafts)
         mesh = mesh or Mesh(ranks or TensorParallelGroup())
         self.model = load_model(source, dtype, backend, limits, mesh, fp8_cache, part)
         self.sampler, self._device = backend.sampler(), backend.device
@@ -50,7 +52,19 @@ class Runner:
             memory = torch.full(shape, nan, dtype=spec.cache_dtype, device=self._device)
             return KVCache.within(memory, spec), self._plan
 
+        def unwritten_slots(_name: str, state: RecurrentState) -> tuple[RecurrentCache, Plan]:
+            memory = torch.full((1 + sequences, state.spec.slot_size), torch.nan)
+            return RecurrentCache(memory.to(self._device)), self._recurrent_plan
+
+        self._slots = 1 + torch.randperm(sequences)[:, None].to(self._device)
+        self._recurrent_plan = next(iter(self.model.state.values())).kernel.new_plan(limits)
         self.model.bind(unwritten)
+        self.model.bind_recurrent(unwritten_slots)
+
+    def reject(self, counts: Sequence[int]) -> None:
+        """Takes that many drafts back from each sequence."""
+        for sequence, count in enumerate(counts):
+            self._lengths[sequence] -= count
 
     def reset(self) -> None:
         self._lengths = [0] * len(self._lengths)
@@ -75,7 +89,9 @@ class Runner:
         offsets = torch.tensor([0, *sizes]).cumsum(0)
         indices = offsets, torch.tensor(ends), positions, self._table[: len(chunks)], slots
         on_device = (each.to(self._device) for each in indices)
-        self._plan.update(Batch(*on_device, max(sizes), offsets, torch.tensor(ends)))
+        self._plan.update(batch := Batch(*on_device, max(sizes), offsets, torch.tensor(ends)))
+        if self.model.recurrent_state:
+            self._recurrent_plan.update(replace(batch, block_table=self._slots[: len(chunks)]))
         tokens = torch.tensor([token for chunk in chunks for token in chunk], device=self._device)
         return self.model.forward(earlier or tokens, replica_tokens).split(sizes)
 

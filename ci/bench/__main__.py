@@ -8,7 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ci.bench import memory, perplexity, roofline, scaling, serving, shares, sparse, speculation
+from ci.bench import (
+    hybrid,
+    memory,
+    perplexity,
+    roofline,
+    scaling,
+    serving,
+    shares,
+    sparse,
+    speculation,
+)
 from ci.bench.comparisons import COMPARISONS, LARGE, MEDIUM
 from ci.bench.contenders import CORES, CPU, SGLANG, VLLM, unwind_on_signals
 from tests.e2e.server import SMOLLM
@@ -25,6 +35,7 @@ def schedulers():
 ALONE = {
     "roofline": lambda args, wanted: roofline.main(args.rounds or 5),
     "roofline-1.7b": lambda args, wanted: roofline.formats(LARGE, args.rounds or 3, wanted),
+    "roofline-hybrid": lambda args, wanted: hybrid.main(args.rounds or 5),
     "perplexity": lambda args, wanted: perplexity.main([MEDIUM, LARGE], wanted),
     "formats": lambda args, wanted: perplexity.at_load(SMOLLM),
     "memory": lambda args, wanted: memory.main(),

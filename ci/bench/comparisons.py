@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ci.bench import llama_cpp
+from ci.bench import hybrid, llama_cpp
 from ci.bench.contenders import (
     HAS_BF16,
     SGLANG,
@@ -99,6 +99,13 @@ def _of_one_width(gguf_dtype, formats, model, lean, ik_server):
         yield _for_one_client(model, name, "--quantization", name)
 
 
+def _hybrid(model, lean, ik_server):
+    hybrid.save()
+    dtype = "bf16" if HAS_BF16 else "f16"
+    yield from llama_cpp.servers(model, dtype, [MANY_SLOTS, ONE_LONG_SLOT], ik_server)
+    yield ours(model, "--kv-cache-memory-bytes", 2 << 30)
+
+
 def _ranks(model, lean, ik_server):
     yield _for_one_client(model, ONE_RANK)
     yield _for_one_client(model, "two ranks", "--tensor-parallel-size", 2)
@@ -125,6 +132,7 @@ COMPARISONS = {
         shows_limit=True,
     ),
     "moe": Comparison("Granite MoE", GRANITE, _mixture, (ONE, SIXTEEN)),
+    "hybrid": Comparison("Qwen3.5-0.8B", str(hybrid.FOLDER), _hybrid, (ONE, SIXTEEN, FIRST_TOKEN)),
     "int8": Comparison("SmolLM2-360M, INT8", MEDIUM, _int8, (ONE, SIXTEEN), baseline=IN_BF16),
     "8bit": Comparison(
         "SmolLM2-1.7B, 8 bits",

@@ -73,7 +73,7 @@ def main(rounds=5):
     print(f"| prefill products, GFLOP/s | {multiplied:.0f} | {peak:.0f} | {shares[1]:.0%} |")
 
 
-class _Weighing(CpuBackend):
+class Weighing(CpuBackend):
     """Counts the bytes of the panels that it packs, all of which a dense model's step reads."""
 
     packed_bytes = 0
@@ -101,7 +101,7 @@ class _Round(NamedTuple):
 
 class _InFormat:
     def __init__(self, model, name):
-        backend, fields = _Weighing(), fields_in(model, name)
+        backend, fields = Weighing(), fields_in(model, name)
         self._runner = Runner(model, backend, torch.bfloat16, PROMPT.tokens_in, 1, fields=fields)
         self.packed_bytes = backend.packed_bytes
         self._operations = limits.Costs.of(fields).operations(0, PROMPT.tokens_in)

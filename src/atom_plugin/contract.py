@@ -1,5 +1,6 @@
 """What a host hands a model."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 LONGEST_DECODE = 8  # no graph is captured for a step in which a sequence has more tokens
+PADDING_SLOT = 0  # Both hosts give this recurrent state to the sequences that pad a step.
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Limits:
     tokens: int
     sequences: int
     context: int
+    drafts: int = 0  # of one sequence
 
 
 class ExpandedHead(NamedTuple):
@@ -82,6 +85,87 @@ class KVCache:
         """In `memory` a key is followed by its value, unless it holds it."""
         values = memory[..., spec.head_dim :] if spec.latent is None else memory[..., : spec.latent]
         return KVCache(memory[..., : spec.head_dim], values)
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """One layer's gated delta net, and so the memory that it needs for each sequence."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    dtype: torch.dtype
+    max_drafts: int = 0
+
+    @property
+    def heads_per_key(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def key_size(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_size(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of q, k and v, which are convolved."""
+        return 2 * self.key_size + self.value_size
+
+    @property
+    def prepared_size(self) -> int:
+        """Of what the delta rule takes of a token: q, k, v, and two gates for each value head."""
+        return self.channels + 2 * self.value_heads
+
+    @property
+    def input_size(self) -> int:
+        """Of a projected token: q, k, v, z, b and a."""
+        return self.prepared_size + self.value_size
+
+    @property
+    def slot_shapes(self) -> list[tuple[int, ...]]:
+        """Of one sequence's `StateSlots`."""
+        return [
+            (self.value_heads, self.key_dim, self.value_dim),
+            (self.conv_width + self.max_drafts, self.channels),
+            (self.max_drafts, self.prepared_size),
+            (2,),
+        ]
+
+    @property
+    def slot_size(self) -> int:
+        """In fp32 elements, up to a whole cache line."""
+        size = sum(map(math.prod, self.slot_shapes))
+        return size + -size % 16
+
+
+class StateSlots(NamedTuple):
+    """Each has the slot as its first dimension. Within a slot, a back end may choose its order."""
+
+    state: Tensor
+    inputs: Tensor  # the convolution's latest, each in the row of its position modulo their number
+    drafts: Tensor  # prepared tokens that the state has yet to take in, should they be accepted
+    lengths: Tensor  # the tokens that the state has taken in, and those plus the drafts
+
+
+@dataclass(frozen=True)
+class RecurrentCache:
+    """One layer's state slots. A host copies a slot whole, and need not clear it."""
+
+    memory: Tensor  # fp32 [slots, slot_size]
+    # A sequence of n tokens has its slot in column (n - 1) // block_size of the block table.
+    block_size: int = 2**30
+
+    def slots(self, spec: DeltaNetSpec) -> StateSlots:
+        sizes = list(map(math.prod, spec.slot_shapes))
+        parts = self.memory[:, : sum(sizes)].split(sizes, dim=1)
+        return StateSlots(
+            *(x.unflatten(1, s) for x, s in zip(parts, spec.slot_shapes, strict=True))
+        )
 
 
 @dataclass(slots=True)

@@ -39,7 +39,8 @@ def command(options, port, scratch):
         sharing = options.replicas if options.deals_experts else 1
         argv += ["--chunked-prefill-size", options.chunk * sharing]
     if options.kv_tokens:
-        argv += ["--page-size", _SMALL_PAGE, "--max-total-tokens", options.kv_tokens]
+        page = 1 if options.is_hybrid else _SMALL_PAGE
+        argv += ["--page-size", page, "--max-total-tokens", options.kv_tokens]
         # SGLang admits only what it expects to fit, so it must be made to expect too little.
         env["SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION"] = "2"
     if not options.async_scheduling:

@@ -8,7 +8,7 @@ PREEMPTIONS = "vllm:num_preemptions_total"
 RUNNING = "vllm:num_requests_running"
 RANK_TITLES = "VLLM::Worker", "VLLM::EngineCore"  # An engine with one rank has no worker.
 NETWORK_CONNECTOR = "NixlConnector"
-_SMALL_BLOCK = 16
+_SMALL_BLOCK, _HYBRID_BLOCK = 16, 48
 
 
 def command(options, port, scratch):
@@ -30,7 +30,8 @@ def command(options, port, scratch):
         argv += ["--max-num-seqs", min(options.chunk, 64)]
     if options.kv_tokens:
         argv += ["--block-size", _SMALL_BLOCK]
-        argv += ["--num-gpu-blocks-override", options.kv_tokens // _SMALL_BLOCK]
+        block = _HYBRID_BLOCK if options.is_hybrid else _SMALL_BLOCK
+        argv += ["--num-gpu-blocks-override", options.kv_tokens // block]
     if not options.async_scheduling:
         argv += ["--no-async-scheduling"]
     if options.ranks > 1:

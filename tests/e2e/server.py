@@ -51,6 +51,7 @@ class Options:
     context: int | None = None
     chunk: int | None = None  # tokens a step
     kv_tokens: int | None = None  # a cache this small, set up so that it preempts
+    is_hybrid: bool = False  # The hosts then choose the size of a block.
     async_scheduling: bool = True
     ranks: int = 1  # of one stage of one replica
     stages: int = 1

@@ -6,9 +6,10 @@ import random
 import pytest
 
 from tests import oracle
+from tests.conftest import HOST
 from tests.e2e import scheduling_checks as checks
 from tests.e2e.server import Server, launcher, wait_until
-from tests.models.families import FAMILIES, save, save_multimodal
+from tests.models.families import FAMILIES, HYBRIDS, save, save_multimodal
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +17,8 @@ pytestmark = pytest.mark.slow
 def serving(folder, family, ranks=1):
     save(folder, family, vocab_size=2003)
     options = {"dtype": "float32", "context": 384, "chunk": 48, "kv_tokens": 640, "ranks": ranks}
+    if family in HYBRIDS:  # SGLang's pages are then one token, and waste none.
+        options |= {"is_hybrid": True, "kv_tokens": 448 if HOST == "sglang" else 640}
     return Server(model=str(folder), env={"ATOM_STALL_TIMEOUT": "15"}, **options)
 
 
@@ -45,7 +48,8 @@ def test_it_matches_transformers(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    "family, kill", [("qwen3", True), ("glm4_moe", False), ("minimax_m2", True)]
+    "family, kill",
+    [("qwen3", True), ("glm4_moe", False), ("minimax_m2", True), ("qwen3_next", True)],
 )
 def test_two_ranks_match_too_and_losing_one_ends_the_server(tmp_path, family, kill):
     with serving(tmp_path, family, ranks=2) as server:

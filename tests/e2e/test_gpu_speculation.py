@@ -8,7 +8,7 @@ import pytest
 from tests import oracle
 from tests.conftest import HOST
 from tests.e2e import speculation_checks as checks
-from tests.e2e.test_gpu_kernels import interpreted
+from tests.e2e.test_gpu_kernels import SIZES, interpreted
 from tests.speculation import heads
 from tests.speculation.test_heads import greedy
 
@@ -24,10 +24,10 @@ LITTLE_WORK = {
 }[HOST]
 
 
-def served(folder, backend, method, draft=None):
+def served(folder, backend, method, draft=None, **options):
     """Checks the replies. Returns how many drafts of the first prompt's reply were accepted."""
     flags = checks.flags(method, draft, DRAFTS)
-    with interpreted(folder, backend, True, *flags, *LITTLE_WORK) as server:
+    with interpreted(folder, backend, True, *flags, *LITTLE_WORK, **options) as server:
         assert (server.active["backend"], server.active["speculation"]) == (backend, method)
         if HOST == "vllm":  # whose own n-gram lookup runs on the device
             assert ("the speculator is AtomSpeculator" in server.log) == (method != "ngram")
@@ -72,6 +72,13 @@ def test_mtp(tmp_path):
     target = heads.save_target(tmp_path, "deepseek_v32", num_hidden_layers=2)
     head = briefly_trained(heads.Mtp(target))
     check_acceptance(served(head.save(tmp_path), "triton", "mtp"), target, chain_of(head))
+
+
+def test_mtp_over_recurrent_state(tmp_path):
+    target = heads.save_target(tmp_path, "qwen3_next", **SIZES["qwen3_next"])
+    head = briefly_trained(heads.QwenMtp(target))
+    accepted = served(head.save(tmp_path), "triton", "mtp", is_hybrid=True)
+    check_acceptance(accepted, target, chain_of(head))
 
 
 def test_eagle3(tmp_path):

@@ -37,8 +37,8 @@ class Target:
         return Server(model=str(self.folder), dtype="bfloat16", args=args, env=env, **options)
 
 
-def served_plainly(folder, family, **options):
-    model = heads.save_target(folder, family, eos_token_id=2)
+def served_plainly(folder, family, sizes=(), **options):
+    model = heads.save_target(folder, family, eos_token_id=2, **dict(sizes))
     with Server(model=str(folder), dtype="bfloat16", context=192, **options) as server:
         assert server.active["speculation"] == "none"
         requests = checks.varied(PROMPTS, server, regex="[a-m]{25,30}")
@@ -98,6 +98,16 @@ def test_mtp(deepseek, tmp_path, overlap):
     trained(heads.Mtp(deepseek.model), deepseek).save(tmp_path)
     target = Target(**vars(deepseek) | {"folder": tmp_path})
     with target.server(*checks.flags("mtp", overlap=overlap)) as server:
+        check(target, server, "mtp", least_accepted=12)
+
+
+@pytest.mark.parametrize("family, overlap", [("qwen3_next", True), ("qwen3_5_text", False)])
+def test_mtp_over_recurrent_state(tmp_path, family, overlap):
+    # A small state makes small blocks, which a reply outgrows.
+    target = served_plainly(tmp_path, family, {"linear_key_head_dim": 8})
+    trained(heads.QwenMtp(target.model), target).save(tmp_path)
+    target.kv_tokens = 576 if HOST == "vllm" else 352
+    with target.server(*checks.flags("mtp", overlap=overlap), is_hybrid=True) as server:
         check(target, server, "mtp", least_accepted=12)
 
 

@@ -16,13 +16,22 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from atom_plugin.contract import AttentionSpec, Batch, ExpandedHead, KVCache, Limits
+from atom_plugin.contract import (
+    AttentionSpec,
+    Batch,
+    DeltaNetSpec,
+    ExpandedHead,
+    KVCache,
+    Limits,
+    RecurrentCache,
+)
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.calls import Call
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     GELU_TANH,
     SILU,
+    DeltaNetWeights,
     ExpertChoice,
     ExpertWeights,
     Projection,
@@ -99,6 +108,23 @@ def launch_expanded(gpu, dtype):
             op, 2048, [(0, 48), (4096, 2000)]
         )
         op.run_expanded(out, q_nope, q_rope, weights, latent_cache(spec), plan)
+
+
+def launch_hybrid(gpu, dtype):
+    """Qwen3.5's own ops, for decodes and for a prefill, with drafts and without."""
+    backend, float32 = TritonBackend(gpu), torch.float32
+    for drafts, prefills in itertools.product((0, 3), ((), [(0, 48), (4096, 2000)])):
+        spec = DeltaNetSpec(16, 32, 128, 128, 4, dtype, drafts)
+        shapes = (4, spec.channels), (32,), (32,), (128,)
+        op = backend.delta_net(spec, DeltaNetWeights(*(meta(float32, *s) for s in shapes), 1e-6))
+        out, x = (meta(dtype, 2048, size) for size in (spec.value_size, spec.input_size))
+        op.run(
+            out, x, RecurrentCache(meta(float32, 4096, spec.slot_size)), planned(op, 2048, prefills)
+        )
+    backend.sigmoid_gate(dtype, 4096, 4096)(out, out)
+    spec, axes = AttentionSpec(16, 2, 256, 0.1, dtype), meta(torch.int32, 32)
+    rope = backend.multi_axis_rope(spec, meta(float32, 8192, 64), axes)
+    rope(out, out[:, :512], meta(torch.int64, 2048, 3))
 
 
 def launch_staging(gpu, dtype):
@@ -241,6 +267,7 @@ SPECIAL = {
     "staging": launch_staging,
     "quantised": launch_quantised,
     "int4": launch_int4,
+    "hybrid": launch_hybrid,
 }
 
 

@@ -17,6 +17,8 @@ MULTIPLYING = {
     "attend_latent",
     "attend_expanded",
     "score_keys",
+    "invert",
+    "scan",
 }
 PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "gate_and_mul", "route"}
 KERNELS = {
@@ -26,6 +28,7 @@ KERNELS = {
     "staging": {"scrub_unused", "stage_queries", "list_slots", "merge_latent"},
     "quantised": {"round_rows", "quantise", "project", "project_pairs"},
     "int4": {"round_rows", "reorder_rows", "project", "project_pairs"},
+    "hybrid": {"prepare", "recur", "finish", "invert", "scan", "sigmoid_gate", "rotate_by_axis"},
 }
 
 
@@ -41,7 +44,8 @@ def check(arch, problems):
     for each in compiled:
         assert each["binary"] and each["lds"] <= ARCHITECTURES[arch][1], each
         multiplies = each["kernel"] in MULTIPLYING
-        if multiplies and arch == "gfx1201" and each["problem"].startswith("float32"):
+        in_fp32 = each["problem"].startswith("float32") or each["kernel"] in ("invert", "scan")
+        if multiplies and arch == "gfx1201" and in_fp32:
             continue  # RDNA 4 has no matrix instruction for fp32, and the scalar code spills
         if (arch, each["kernel"]) == ("gfx1201", "attend_latent"):
             continue  # its registers cannot hold queries of 576 features

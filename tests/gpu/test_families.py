@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
     "order", [[TritonBackend], [AiterBackend, TritonBackend]], ids=["triton", "aiter"]
 )
 @pytest.mark.parametrize(
-    "family", ["gemma2", "gemma3_text", "granite", "ministral3", "phi3", "minimax_m2"]
+    "family", ["gemma2", "gemma3_text", "granite", "ministral3", "phi3", "minimax_m2", "qwen3_next"]
 )
 def test_fp32_logits(tmp_path, family, order):
     backend = CheckedBackend([each(INTERPRETER) for each in order], INTERPRETER, forced=True)

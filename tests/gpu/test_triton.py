@@ -13,13 +13,14 @@ from atom_plugin.kernels.gpu import INTERPRETER, Gpu
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.verify import cases, paged_cases
 from atom_plugin.quantised import Element, InputQuant
+from tests.kernels.test_delta_net import StatePromises
 from tests.kernels.test_ops import BATCHES, CLAMPED, REFERENCE, Ops, check, random_logits, sampling
 
 CPU = torch.device("cpu")
 SPEC = AttentionSpec(4, 2, 32, 0.2, torch.float32)
 
 
-class TestTriton(Ops):
+class TestTriton(Ops, StatePromises):
     @pytest.fixture
     def backend(self):
         return TritonBackend(dataclasses.replace(INTERPRETER, arch="gfx942"))

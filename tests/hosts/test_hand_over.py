@@ -36,7 +36,9 @@ def test_a_family_that_was_once_handed_over_is_never_refused_a_flag(on_rocm, tmp
         on_rocm(_who_serves_and_log, llama, "--cpu-offload-gb 1")
 
 
-def test_a_multimodal_model_is_ours_only_without_its_images(on_rocm, tmp_path):
+def test_a_multimodal_model_whose_images_we_cannot_take_is_ours_only_without_them(
+    on_rocm, tmp_path
+):
     save_multimodal(tmp_path, "gemma3", "gemma3_text")
     parts, (line,) = on_rocm(_who_serves_and_log, tmp_path, "--language-model-only")
     assert parts == OURS and "only the text model" in line

@@ -8,6 +8,7 @@ from tests.hosts.forks import starter
 from tests.hosts.quantised_configs import GPT2, LLAMA, quantised
 
 MIXTRAL = "MixtralForCausalLM", "mixtral"  # 8 experts and 32 layers
+HYBRID = "Qwen3NextForCausalLM", "qwen3_next"  # of whose layers every fourth has attention
 NGRAM = """--speculative-config '{"method": "ngram", "num_speculative_tokens": 2}'"""
 
 
@@ -25,6 +26,9 @@ REFUSED = {
         (LLAMA, connector("DecodeBenchConnector"), "connector DecodeBenchConnector.* NixlConn"),
         (LLAMA, connector("ExampleConnector"), "not yet written.* --no-enable-chunked-prefill"),
         (LLAMA, "--kv-offloading-size 1", "in RAM already.* drop --kv-offloading-size"),
+        (HYBRID, connector("NixlConnector"), "not transfer or offload recurrent state"),
+        (HYBRID, "-pp 16", "layers 0 to 2 are all of one kind"),
+        (HYBRID, f"--enable-prefix-caching {NGRAM}", "--enable-prefix-caching cannot be combined"),
     ],
     "sglang": [
         (MIXTRAL, "--tp-size 16 --ep-size 16", "8 experts cannot be dealt to 16 .* 1, 2, 4, 8$"),
@@ -32,6 +36,8 @@ REFUSED = {
         (MIXTRAL, "--tp-size 4 --dp-size 3 --enable-dp-attention", "3 groups.*: 1, 2, 4$"),
         (LLAMA, "--pp-size 33", "32 layers in 33 pipeline stages.* from 1 to 32"),
         (GPT2, "--pp-size 2", r"not ours \(drop --pp-size\)"),
+        (HYBRID, "--page-size 16", "pages of one token.* --disable-radix-cache"),
+        (HYBRID, "--mamba-radix-cache-strategy extra_buffer", "drop --mamba-radix-cache-strategy"),
         (LLAMA, "--pp-size 2 --speculative-algorithm NGRAM", "cannot be combined with --pp-size"),
         (
             LLAMA,

@@ -114,7 +114,7 @@ def test_every_refused_flag_is_real_and_documented(in_host):
     [
         ("VaultGemmaForCausalLM", "vaultgemma", {}, Feature.SOFT_CAPPING),
         ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", {}, Feature.LATENT_ATTENTION),
-        ("Qwen3NextForCausalLM", "qwen3_next", {}, Feature.RECURRENT_STATE),
+        ("FalconH1ForCausalLM", "falcon_h1", {}, Feature.RECURRENT_STATE),
         ("BertModel", "bert", {}, Feature.POOLING),
     ],
 )

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from atom_plugin.contract import AttentionSpec, Sampling
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec, Sampling
+from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     GELU_TANH,
     NO_TOKEN,
@@ -14,7 +15,7 @@ from atom_plugin.kernels.interface import (
     Routing,
 )
 from atom_plugin.kernels.reference.backend import ReferenceBackend
-from atom_plugin.kernels.verify import cases, paged_cases
+from atom_plugin.kernels.verify import cases, paged_cases, recurrent_cases, self_check
 from tests.kernels.backends import CPU_TIERS, cpu_backend
 
 REFERENCE = ReferenceBackend()
@@ -79,6 +80,29 @@ def random_logits(rows, width):
 
 
 class Ops:
+    @pytest.mark.parametrize(
+        "spec",
+        [
+            DeltaNetSpec(1, 2, 20, 40, 4, torch.float32, max_drafts=3),
+            DeltaNetSpec(1, 1, 128, 64, 4, torch.bfloat16),
+            DeltaNetSpec(9, 9, 5, 3, 1, torch.float16, max_drafts=1),
+        ],
+        ids=lambda spec: str(spec.dtype),
+    )
+    def test_delta_net(self, backend, spec):
+        steps = recurrent_cases.ragged_steps(spec.max_drafts)
+        check(recurrent_cases.case, backend, spec.dtype, spec, steps)
+
+    @each_dtype
+    def test_sigmoid_gate_and_multi_axis_rope(self, backend, dtype):
+        gpu = Gpu(backend.device, backend.isa, 1)
+        for arguments in ((dtype, 101, 101), (dtype, 101, 1)):
+            assert self_check.sigmoid_gate(backend.sigmoid_gate(*arguments), gpu, *arguments) <= 0.5
+        axes = torch.tensor([0, 1, 2, 0, 1], dtype=torch.int32)
+        arguments = AttentionSpec(3, 1, 24, 1.0, dtype), torch.rand(50, 10), axes
+        op = backend.multi_axis_rope(*arguments)
+        assert self_check.multi_axis_rope(op, gpu, *arguments) <= 0.5
+
     @each_dtype
     @pytest.mark.parametrize("residual", [False, True])
     @pytest.mark.parametrize("tokens, width", [(0, 64), (1, 576), (19, 101)])

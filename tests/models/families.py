@@ -35,6 +35,19 @@ _SCALED = {"rope_parameters": {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim
 # With few heads, many keys would tie at a score of zero, and transformers breaks ties at will.
 _INDEXER = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 20}
 
+_HYBRID = {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 24},
+    **{"linear_key_head_dim": 20, "linear_value_head_dim": 40, "num_hidden_layers": 4},
+    # A head's output can cancel to nearly nothing, whose rounding error its norm would blow up.
+    "rms_norm_eps": 1e-3,
+    "layer_types": ["full_attention", "linear_attention", "linear_attention", "full_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 3e3, "partial_rotary_factor": 0.5},
+}
+_AXES = {"mrope_section": [2, 2, 2], "mrope_interleaved": True}
+_QWEN_3_5 = _HYBRID | {"rope_parameters": _HYBRID["rope_parameters"] | _AXES}
+_GATED_SHARED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_GATED_SHARED["shared_expert_intermediate_size"] = 45
+
 # By transformers' name for each: our class, and the config fields that bring out its features.
 FAMILIES = {
     "llama": ("Llama", {}),
@@ -85,7 +98,12 @@ FAMILIES = {
         "GlmMoeDsa",
         _LATENT | _INDEXER | {"num_hidden_layers": 4, "index_topk_freq": 2},
     ),
+    "qwen3_next": ("Qwen3Next", _HYBRID | _GATED_SHARED | {"mlp_only_layers": [1]}),
+    "qwen3_5_text": ("Qwen35", _QWEN_3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("Qwen35Moe", _QWEN_3_5 | _GATED_SHARED),
 }
+
+HYBRIDS = [family for family, (_, fields) in FAMILIES.items() if "linear_key_head_dim" in fields]
 
 
 def small_config(family, **fields):
@@ -108,20 +126,31 @@ def save(folder, family, shard_size="1GB", as_published=True, spread=0.15, **fie
     torch.manual_seed(0)
     config = small_config(family, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, tensor in model.state_dict().items():
-        tensor.normal_("norm" in name, spread)  # the defaults leave biases at zero
+    randomise(model, spread)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_published)
     save_tokenizer(folder, config.vocab_size)
     return folder
 
 
-def save_tokenizer(folder, vocab_size):
+def randomise(model, spread=0.15):
+    """The defaults leave biases at zero, and most recurrent heads with a token's memory."""
+    from_zero = model.config.get_text_config().model_type in HYBRIDS
+    for name, tensor in model.state_dict().items():
+        is_gain = "norm" in name and (not from_zero or "linear_attn" in name or "visual" in name)
+        tensor.normal_(is_gain, spread)
+        if name.endswith("A_log"):
+            tensor.copy_(torch.linspace(-6, 1, len(tensor)))
+
+
+def save_tokenizer(folder, vocab_size, special=None):
+    """`special` has tokens by their ids."""
     # Letters, so that a host's warm-up prompt has tokens whichever tokenizer class it picks.
     words = [*(f"w{i}" for i in range(vocab_size - 52)), *string.ascii_letters]
-    vocabulary = {word: i for i, word in enumerate(words)}
+    special = special or {}
+    vocabulary = {special.get(i, word): i for i, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, unk_token="w0"
+        tokenizer_object=tokenizer, unk_token="w0", extra_special_tokens=list(special.values())
     ).save_pretrained(folder)
 
 
@@ -134,8 +163,7 @@ def save_multimodal(folder, wrapper, family, as_published=True):
     text = small_config(family).to_dict()
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    for name, tensor in model.state_dict().items():
-        tensor.normal_("norm" in name, 0.15)
+    randomise(model)
     model.save_pretrained(folder, save_original_format=as_published)
     save_tokenizer(folder, SMALL["vocab_size"])
     return model

@@ -15,7 +15,7 @@ from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.registry import ARCHITECTURES
 from tests import oracle
 from tests.kernels.backends import CPU_TIERS, cpu_backend
-from tests.models.families import FAMILIES, save
+from tests.models.families import FAMILIES, HYBRIDS, save
 from tests.models.test_checkpoint import rewrite
 from tests.models.test_llama import TOKENS
 from tests.runner import Runner
@@ -33,6 +33,8 @@ VARIANTS = [
     ("glm_moe_dsa", {"index_topk_pattern": "FSSF", "mlp_layer_types": ["sparse", "dense"] * 2}),
     ("glm_moe_dsa", {"rms_norm_eps": 0.1}),
     ("minimax_m2", {"as_published": False}),
+    ("qwen3_next", {"as_published": False, "norm_topk_prob": False, "attention_bias": True}),
+    ("qwen3_5_text", {"layer_types": None, "linear_conv_kernel_dim": 2, "linear_num_key_heads": 4}),
     ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
     ("mistral", {"sliding_window": None}),
     ("qwen2", {"use_sliding_window": False}),
@@ -131,6 +133,8 @@ def test_sharded_logits(tmp_path, family, size):
     """With 4 KV heads, 8 ranks have to share them. No other size divides evenly."""
     latent = "kv_lora_rank" in FAMILIES[family][1]
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8 if latent else 4}
+    if family in HYBRIDS:
+        heads |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
     save(tmp_path, family, hidden_size=96, **heads)
     spec, logits = sharded_logits(tmp_path, size, TOKENS)
     assert spec.kv_heads == (1 if latent else max(4 // size, 1))

@@ -6,6 +6,8 @@ or follow published copies of config.json. Their names are those of transformers
 Scales are laid out as Quark and compressed-tensors write them for the miniatures.
 """
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -172,6 +174,39 @@ def test_another_family_loads(kind):
             source, torch.bfloat16, ReferenceBackend("meta"), limits, Mesh(LastOfEight())
         )
     assert len(model.state) == config.num_hidden_layers
+
+
+_QWEN_3_5 = {"vocab_size": 248320, "hidden_size": 4096, "num_hidden_layers": 60}
+_QWEN_3_5 |= {"num_attention_heads": 32, "linear_num_value_heads": 64, "num_experts": 512}
+_QWEN_3_5 |= {"num_experts_per_tok": 10, "moe_intermediate_size": 1024}
+_QWEN_3_5["shared_expert_intermediate_size"] = 1024
+_DENSE_27B = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
+_DENSE_27B |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+
+
+@pytest.mark.parametrize(
+    "kind, fields, method, billions",
+    [
+        ("qwen3_next", {}, FP8, 80),
+        ("qwen3_5_text", _DENSE_27B, None, 27),
+        ("qwen3_5_moe_text", _QWEN_3_5, FP8, 396),
+        ("qwen3_5_moe_text", _QWEN_3_5, MXFP4, 396),
+    ],
+)
+def test_a_hybrid_loads(kind, fields, method, billions):
+    config = transformers.AutoConfig.for_model(kind, **fields)
+    shapes = published_shapes(config)
+    assert round(sum(Stored(shape, "").elements for shape in shapes.values()) / 1e9) == billions
+    small = {name: shapes.pop(name) for name in list(shapes) if re.search("in_proj_[ab]", name)}
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]
+    given = config.to_dict() | {"quantization_config": method, "architectures": [architecture]}
+    source = Source(given, stored(shapes, method) | stored(small, None))
+    ranks = LastOfEight() if billions > 300 else TensorParallelGroup()
+    with torch.device("meta"):
+        model = load_model(
+            source, torch.bfloat16, ReferenceBackend("meta"), Limits(16384, 256, 4096), Mesh(ranks)
+        )
+    assert len(model.recurrent_state) == 3 * len(model.state) == config.num_hidden_layers * 3 // 4
 
 
 def as_mixtral_spells_it(name):

@@ -16,11 +16,15 @@ _SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8
 _LATENT = {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "num_key_value_heads": 8}
 _EXPERTS = {"moe_intermediate_size": 256, "n_routed_experts": 8}
 _DENSE = {**_SIZES, "head_dim": 32, "tie_word_embeddings": False}
+_HYBRID = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "moe_intermediate_size": 256}
+_HYBRID |= {"shared_expert_intermediate_size": 256, "num_hidden_layers": 2, "mlp_only_layers": []}
+_HYBRID["layer_types"] = ["linear_attention", "full_attention"]
 SIZES = {
     "llama": {**_SIZES, "head_dim": 32, "attention_bias": True},
     **dict.fromkeys(("ministral3", "granite", "phi3", "gemma2", "gemma3_text"), _DENSE),
     "minimax_m2": {**_DENSE, "rotary_dim": 16},
     "qwen3_moe": {**_DENSE, "moe_intermediate_size": 256},
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), _DENSE | _HYBRID),
     "gpt_oss": {**_DENSE, "num_hidden_layers": 2},
     "deepseek_v3": {**_SIZES, **_LATENT, **_EXPERTS},
     "glm_moe_dsa": {**_SIZES, **_LATENT, **_EXPERTS},
@@ -93,9 +97,12 @@ def divergences(wanted, found):
 def record(folder, model):
     """Beside the checkpoint: the fake-quantised model's fp32 run, and its own error in bf16."""
     for block in model.model.layers:
-        if expansion := getattr(block.self_attn, "kv_b_proj", None):
+        if expansion := getattr(getattr(block, "self_attn", None), "kv_b_proj", None):
             # On its usual four dimensions, the libraries would take all tokens for one.
             expansion.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(1, 2))
+        if shared := getattr(block.mlp, "shared_expert", None):  # and likewise on two
+            shared.register_forward_pre_hook(lambda _, inputs: inputs[0][None])
+            shared.register_forward_hook(lambda _, inputs, output: output[0])
     inputs = {}
 
     def logits_of(prompt):
@@ -108,7 +115,8 @@ def record(folder, model):
     narrow = copy.deepcopy(model)
     # As from_pretrained leaves them. Rounded angles would make this an easy bar to clear.
     kept = {name: x for name, x in model.named_buffers() if "inv_freq" in name}
-    kept |= {name: x for name, x in model.state_dict().items() if "mlp.gate." in name}
+    if not hasattr(model.config, "linear_key_head_dim"):  # whose routers do not widen their input
+        kept |= {name: x for name, x in model.state_dict().items() if "mlp.gate." in name}
     narrow.to(torch.bfloat16)
     for name, tensor in kept.items():
         owner, _, field = name.rpartition(".")

@@ -28,15 +28,19 @@ from tests.runner import Runner
 SMOOTH = {"spread": 0.06, "index_topk": 512}
 
 
-def check(folder):
+def check_in_bf16(folder):
     wanted, own = recorded(folder)
     runner = Runner(folder, CpuBackend(), torch.bfloat16)
     narrow = divergences(wanted, log_probabilities(runner.logits))
     print(f"KL from the oracle: {narrow.mean() / own.mean():.2f} times its own in bf16")
     assert narrow.mean() <= 1.5 * own.mean()
+    assert torch.equal(runner.logits(PROMPTS[0], chunk=7), runner.logits(PROMPTS[0]))
+
+
+def check(folder):
+    check_in_bf16(folder)
     # Rounding noise would hide a wrong scale or activation scheme, and fp32 does not.
     assert ties.agrees(folder, Runner(folder, ReferenceBackend(), torch.float32).logits)
-    assert torch.equal(runner.logits(PROMPTS[0], chunk=7), runner.logits(PROMPTS[0]))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +56,10 @@ def check(folder):
         ("phi3", "FP8_BLOCK", []),
         ("gemma3_text", "FP8_DYNAMIC", []),
         ("minimax_m2", "FP8_BLOCK", []),
+        ("qwen3_next", "FP8_BLOCK", ["re:.*in_proj_ba", "re:.*shared_expert_gate"]),
+        pytest.param(
+            "qwen3_5_moe_text", "FP8_DYNAMIC", ["re:.*(_[ab]|_gate)$"], marks=pytest.mark.slow
+        ),
         pytest.param("phi3", "FP8", [], marks=pytest.mark.slow),
         pytest.param("gemma2", "W8A16", [], marks=pytest.mark.slow),
         pytest.param("granite", "FP8_DYNAMIC", [], marks=pytest.mark.slow),
@@ -60,6 +68,12 @@ def check(folder):
 )
 def test_compressed_tensors(checkpoint, family, preset, ignored):
     check(checkpoint(family, preset, *ignored))
+
+
+@pytest.mark.slow
+def test_a_hybrids_quantised_gates_are_widened(checkpoint):
+    """As a router is. Their inputs are then not rounded, so fp32 differs from the library's."""
+    check_in_bf16(checkpoint("qwen3_5_moe_text", "FP8_DYNAMIC"))
 
 
 @pytest.mark.parametrize("family, preset", [("deepseek_v3", "FP8_BLOCK"), ("llama", "FP8")])

@@ -24,6 +24,7 @@ CHECKPOINTS = {
     "deepseek-fp8-channels": ("deepseek_v3", "ptpc_fp8", _UNCOMMON),
     "gpt-oss-mxfp4-fp8": ("gpt_oss", "mxfp4_fp8", ["lm_head", "*router*", "*self_attn*"]),
     "gpt-oss-fp8": ("gpt_oss", "fp8", None),
+    "qwen3-next-mxfp4": ("qwen3_next", "mxfp4", ["lm_head", "*mlp.gate", "*shared_expert_gate"]),
 }
 # With the order in which a word holds its codes.
 INT4 = {

@@ -13,26 +13,33 @@ from typing import Protocol
 VOCAB = 997
 MAX_LENGTH = 256
 STEP_LIMIT = 20_000
+RECURRENT = "recurrent"  # among `windows`: a group that keeps one state for each request
 
 
 class FakeModel:
     """Its next token is a hash of the KV that it reads, so wrong or unwritten KV changes it.
 
-    It has one KV group for each of `windows`: a sliding window's length, or None for all tokens.
+    It has one KV group for each of `windows`: a sliding window's length, None for all tokens, or
+    RECURRENT.
     """
 
-    def __init__(self, windows: Sequence[int | None] = (None,)):
-        self.groups = [(window, {}) for window in windows]
+    def __init__(self, windows: Sequence[int | str | None] = (None,), drafts: int = 0):
+        self.groups, self.drafts = [(window, {}) for window in windows], drafts
 
     def forward(self, slots: Sequence[Sequence[int]], start: int, tokens: Sequence[int]):
         """Run `tokens` from position `start`; return the token sampled after each of them.
 
-        `slots[group][position]` is where the host keeps that position's KV.
+        `slots[group][position]` is where the host keeps that position's KV. In a recurrent group it
+        is the slot of the state that ends there.
         """
         if min(tokens) < 0:
             raise Violation(f"a placeholder reached the model: {list(tokens)}")
         states = [0] * len(tokens)
         for (window, kv), where in zip(self.groups, slots, strict=True):
+            if window == RECURRENT:
+                hashes = self.recur(kv, where[start + len(tokens) - 1], start, tokens)
+                states = [state + each for state, each in zip(states, hashes, strict=True)]
+                continue
             first = max(0, start - window + 1) if window else 0
             total = sum(kv.get(slot, -1) for slot in where[first:start])
             for position, token in enumerate(tokens, start):
@@ -43,10 +50,24 @@ class FakeModel:
                     total -= kv.get(where[position - window + 1], -1)
         return [hash((state,)) % VOCAB for state in states]
 
+    def recur(self, slots, slot, start, tokens):
+        """A slot has the state at each length from which our kernels could go on."""
+        hashes = [slots.get(slot, {}).get(start, -1) if start else 0]
+        for token in tokens:
+            hashes.append(hash((hashes[-1], token)) >> 16)
+        certain = 1 if len(tokens) <= 1 + self.drafts else len(tokens)
+        slots[slot] = dict(enumerate(hashes[certain:], start + certain))
+        return hashes[1:]
+
+
+def in_order(length: int, windows) -> list[Sequence[int]]:
+    """The slots of a run that has the memory to itself."""
+    return [[0] * length if window == RECURRENT else range(length) for window in windows]
+
 
 def continuation(tokens: Sequence[int], count: int, windows=(None,)) -> list[int]:
     """The next `count` tokens in a plain sequential run."""
-    model, slots = FakeModel(windows), [range(len(tokens) + count)] * len(windows)
+    model, slots = FakeModel(windows), in_order(len(tokens) + count, windows)
     output = model.forward(slots, 0, tokens)[-1:]
     while len(output) < count:
         output += model.forward(slots, len(tokens) + len(output) - 1, output[-1:])
@@ -83,7 +104,7 @@ class Scenario:
     drafts: int = 0
     priorities: bool = False
     prefix_caching: bool = True
-    windows: tuple[int | None, ...] = (None,)
+    windows: tuple[int | str | None, ...] = (None,)
     stages: int = 1  # of a pipeline. With as many steps in flight, scheduling is synchronous.
 
     @classmethod
@@ -103,6 +124,8 @@ class Scenario:
             windows=pick([(None,), (None,), (None,), (None, 32)]),
         )
         stages = 1 if scenario.drafts else min(pick([1, 1, 2, 3]), scenario.steps_in_flight)
+        if seed % 7 == 6:
+            scenario = replace(scenario, windows=(None, RECURRENT))
         return replace(scenario, stages=stages)
 
 
@@ -149,7 +172,7 @@ class Clients:
     """Sends jobs to an engine, and checks each token as it arrives."""
 
     engine: Engine
-    windows: tuple[int | None, ...] = (None,)
+    windows: tuple[int | str | None, ...] = (None,)
     waiting: dict[str, Job] = field(default_factory=dict)
     expected: dict[Job, list[int]] = field(default_factory=dict)
     received: dict[Job, list[int]] = field(default_factory=dict)

@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.simulation import sglang_platform
-from tests.simulation.core import VOCAB, Output
+from tests.simulation.core import RECURRENT, VOCAB, Output
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="atom-simulator-")
 sys.path.append(SCRATCH.name)
@@ -38,6 +38,9 @@ from sglang.srt.managers import io_struct
 from sglang.srt.managers import scheduler as host
 from sglang.srt.managers.scheduler_components import ipc_channels
 from sglang.srt.mem_cache import allocation, memory_pool
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
+from sglang.srt.models.llama import LlamaForCausalLM
+from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
@@ -49,6 +52,8 @@ torch.set_num_threads(1)
 logging.disable(logging.WARNING)
 allocation.assign_req_to_token_pool_func = assign_draft_slots
 speculative_hook._disable_overlap_schedule_for_cpu = lambda _: None  # Drafts overlap on a GPU.
+# SGLang's own needs a GPU to be built. Its config makes the pools, and no model is run.
+ModelRegistry.models["Qwen3NextForCausalLM"] = LlamaForCausalLM
 
 
 class Socket(deque):
@@ -74,7 +79,17 @@ def checkpoint(window):
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCAB}
     config |= {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 1, "max_position_embeddings": 2**16, "eos_token_id": None}
-    if window:
+    if window == RECURRENT:
+        config |= {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next"}
+        config |= {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 32}
+        config |= {f"linear_num_{part}_heads": 1 for part in ("key", "value")}
+        config |= {f"linear_{part}_head_dim": 4 for part in ("key", "value")}
+        config |= {
+            "pad_token_id": None,
+            "num_key_value_heads": 1,
+            "rope_scaling": {"rope_type": "default"},
+        }
+    elif window:
         config |= {"num_hidden_layers": 2, "is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0]}
         config |= {"sliding_window": window}
     folder = Path(SCRATCH.name, f"model-{window}")
@@ -107,7 +122,11 @@ def server_args(scenario, **overrides):
         "schedule_low_priority_values_first": True,
         "priority_scheduling_preemption_threshold": 0,
     }
-    if scenario.windows[-1]:
+    if RECURRENT in scenario.windows:  # as our start-up sets it
+        settings |= {"mamba_radix_cache_strategy": "no_buffer", "max_mamba_cache_size": 24}
+        if scenario.prefix_caching:
+            settings |= {"page_size": 1, "disable_overlap_schedule": True}
+    elif scenario.windows[-1]:
         settings["swa_full_tokens_ratio"] = 1.0
     if scenario.drafts:
         settings["speculative_algorithm"] = "NGRAM"
@@ -153,6 +172,7 @@ def build(scheduler_class, args):
         patch(host, "create_load_snapshot_writer", lambda *_, **__: None)
         patch(host, "create_scheduler_watchdog", lambda *_, **__: mock.Mock(watchdog_timeout=0))
         patch(memory_pool.MHATokenToKVPool, "_init_kv_copy_and_warmup", lambda _: None)  # Triton
+        patch(attention_backend_setup, "attn_backend_wrapper", lambda _, attention: attention)
         patch(gc, "collect", lambda *_: 0)
         if torch.distributed.is_initialized():
             patch(bootstrap, "init_parallel_runtime", lambda **_: None)
@@ -240,6 +260,8 @@ class SglangEngine:
         pool, rows = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
         if scheduler.is_hybrid_swa:
             spare = pool.full_available_size() + scheduler.tree_cache.full_evictable_size()
+        elif scheduler.tree_cache.supports_mamba():
+            spare = pool.available_size() + scheduler.tree_cache.full_evictable_size()
         else:
             spare = pool.available_size() + scheduler.tree_cache.evictable_size()
         held = {

@@ -16,13 +16,25 @@ import torch
 from vllm import SamplingParams
 from vllm.config import DeviceConfig, ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.v1 import kv_cache_interface as kv
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
 from vllm.v1.engine import core
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 
 from atom_plugin.hosts.vllm.scheduler import AtomScheduler
-from tests.simulation.core import VOCAB, FakeModel, Output, Violation, continuation
+from tests.simulation.core import (
+    RECURRENT,
+    VOCAB,
+    FakeModel,
+    Output,
+    Violation,
+    continuation,
+    in_order,
+)
 
 
 @dataclasses.dataclass
@@ -40,7 +52,7 @@ class FakeExecutor:
 
     def __init__(self, scenario):
         self.scenario = scenario
-        self.model = FakeModel(scenario.windows)
+        self.model = FakeModel(scenario.windows, scenario.drafts)
         self.rng = random.Random(f"drafts {scenario.seed}")
         self.rows = {}
         self.steps = []
@@ -50,6 +62,7 @@ class FakeExecutor:
     def execute_model(self, step, non_block=False):
         for request_id in {*step.finished_req_ids, *step.preempted_req_ids}:
             self.rows.pop(request_id, None)
+        assert not step.kv_cache_block_copies, "the fake worker cannot copy blocks"
         for new in step.scheduled_new_reqs:
             self.admit(new)
         cached = step.scheduled_cached_reqs
@@ -89,9 +102,18 @@ class FakeExecutor:
         self.add_blocks(row, new.block_ids)
 
     def add_blocks(self, row, block_ids):
-        size = self.scenario.block_size
-        for slots, blocks in zip(row.slots, block_ids, strict=False):
-            slots += (block * size + offset for block in blocks for offset in range(size))
+        for window, slots, blocks in zip(self.scenario.windows, row.slots, block_ids, strict=False):
+            size = block_size_of(self.scenario, window)
+            if window == RECURRENT:
+                slots += (block for block in blocks for _ in range(size))
+            else:
+                slots += (block * size + offset for block in blocks for offset in range(size))
+
+    def carry_state_onward(self, row, count):
+        """As vLLM's runners do, before a step that ends in another block."""
+        for (window, states), slots in zip(self.model.groups, row.slots, strict=True):
+            if window == RECURRENT and row.computed:
+                states[slots[row.computed + count - 1]] = states.get(slots[row.computed - 1], {})
 
     def draft(self, row, count):
         guesses = [*row.truth[len(row.tokens) :], *[0] * count][:count]
@@ -103,6 +125,7 @@ class FakeExecutor:
             raise Violation(f"position {end - 1} was scheduled, but its token does not exist")
         if -1 in drafts:  # async scheduling leaves the drafts to the worker
             drafts = self.draft(row, len(drafts))
+        self.carry_state_onward(row, count)
         sampled = self.model.forward(
             row.slots, row.computed, row.tokens[row.computed : end] + drafts
         )[-1 - len(drafts) :]
@@ -136,6 +159,21 @@ def changed(config, **changes):
     return config
 
 
+def caches_prefixes(scenario):
+    """With recurrent state, start-up turns it off for drafts."""
+    return scenario.prefix_caching and not (scenario.drafts and RECURRENT in scenario.windows)
+
+
+def state_cache_mode(scenario):
+    """Only vLLM 0.34 has it."""
+    return "align" if RECURRENT in scenario.windows and caches_prefixes(scenario) else "none"
+
+
+def block_size_of(scenario, window):
+    is_whole = window == RECURRENT and not caches_prefixes(scenario)
+    return scenario.max_length if is_whole else scenario.block_size
+
+
 def make_config(scenario, scheduler_class, inline):
     base = base_config()
     config = changed(
@@ -150,7 +188,9 @@ def make_config(scenario, scheduler_class, inline):
         cache_config=changed(
             base.cache_config,
             block_size=scenario.block_size,
-            enable_prefix_caching=scenario.prefix_caching,
+            enable_prefix_caching=caches_prefixes(scenario),
+            mamba_cache_mode=state_cache_mode(scenario),
+            mamba_block_size=block_size_of(scenario, RECURRENT),
             num_gpu_blocks=1 + scenario.kv_tokens // scenario.block_size * len(scenario.windows),
         ),
         scheduler_config=changed(
@@ -175,7 +215,22 @@ def make_config(scenario, scheduler_class, inline):
     return config
 
 
-def kv_group(name, block_size, window):
+def recurrent_group(name, scenario):
+    size = block_size_of(scenario, RECURRENT)
+    spec = kv.MambaSpec(
+        block_size=size, shapes=((2 * scenario.block_size,),), dtypes=(torch.float32,)
+    )
+    if hasattr(kv, "KVCacheGroupSpec"):  # vLLM 0.34
+        spec = dataclasses.replace(spec, mamba_cache_mode=state_cache_mode(scenario))
+        return kv.KVCacheGroupSpec([name], spec)
+    layer = MambaManager.layer_config(spec, enable_prefix_caching=caches_prefixes(scenario))
+    return kv.KVCacheGroup.from_layers({name: layer})
+
+
+def kv_group(name, scenario, window):
+    if window == RECURRENT:
+        return recurrent_group(name, scenario)
+    block_size = scenario.block_size
     shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
     if hasattr(kv, "KVCacheGroupSpec"):  # vLLM 0.34
         if window:
@@ -192,7 +247,7 @@ def kv_group(name, block_size, window):
 class Core(core.EngineCore):
     def _initialize_kv_caches(self, config):
         groups = [
-            kv_group(f"layer{index}", config.cache_config.block_size, window)
+            kv_group(f"layer{index}", self.model_executor.scenario, window)
             for index, window in enumerate(self.model_executor.scenario.windows)
         ]
         return kv.KVCacheConfig(config.cache_config.num_gpu_blocks, [], groups)
@@ -260,10 +315,14 @@ class VllmEngine:
             return
         size, windows = self.executor.scenario.block_size, self.executor.scenario.windows
         model = FakeModel(windows)
-        model.forward([range(length)] * len(windows), 0, request.all_token_ids[:length])
-        for group, (_, cached), (_, right) in zip(
+        model.forward(in_order(length, windows), 0, request.all_token_ids[:length])
+        for group, (window, cached), (_, right) in zip(
             blocks.blocks, self.executor.model.groups, model.groups, strict=True
         ):
+            if window == RECURRENT:
+                if cached.get(group[-1].block_id) != right[0]:
+                    raise Violation(f"{request.request_id} would hit unwritten KV: its state")
+                continue
             for position in range(length):
                 block = group[position // size]
                 slot = block.block_id * size + position % size

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from atom_plugin.contract import Batch, KVCache, Limits, Mesh, TensorParallelGroup
+from atom_plugin.contract import Batch, KVCache, Limits, Mesh, RecurrentCache, TensorParallelGroup
 from atom_plugin.hosts.speculation import with_config
 from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.loading import Source, load_model
@@ -12,15 +12,14 @@ from atom_plugin.speculation.drafter import NO_DRAFT, Chains, Step
 from atom_plugin.speculation.loading import draft_source, load_speculator, target_part
 from atom_plugin.speculation.verification import tokens_kept
 
-BLOCK, CONTEXT, ROWS = 16, 160, 3
+BLOCK, CONTEXT, ROWS, MOST_DRAFTS = 16, 160, 3, 4
 
 
 class Engine:
     def __init__(self, target, backend, method, draft="", dtype=torch.float32, **options):
         fields, ranks = read_fields(str(target)), options.pop("ranks", TensorParallelGroup())
-        limits, quantise = Limits(options.pop("tokens", 256), ROWS, CONTEXT), options.pop(
-            "quantise", None
-        )
+        limits = Limits(options.pop("tokens", 256), ROWS, CONTEXT, MOST_DRAFTS)
+        quantise = options.pop("quantise", None)
         asked = Speculation(method, 3, range(1, 4), str(draft), **options)
         asked = with_config(asked, str(target), fields, quantise)
         source, part = Source.at(str(target), fields), target_part(asked, fields)
@@ -37,7 +36,12 @@ class Engine:
             memory = torch.full(shape, torch.nan, dtype=dtype, device=self._device)
             return KVCache.within(memory, state.spec), self._plan
 
+        def unwritten_slots(_name, state):  # A row's first block names its slot.
+            memory = torch.full((1 + blocks, state.spec.slot_size), torch.nan, device=self._device)
+            return RecurrentCache(memory), self._plan
+
         self.model.bind(unwritten)
+        self.model.bind_recurrent(unwritten_slots)
         self.drafter.bind(unwritten)
         self.tokens = []  # of each row, with the last sampled
         self.accepted = self.drafted = 0

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from tests.models.families import SMALL, edit_config, save, small_config
+from tests.models.families import HYBRIDS, SMALL, edit_config, save, small_config
 
 LAYERS = 6  # so that EAGLE-3's three taps are 2, 3 and 3: two of them alike, as in any small model
 _PLAIN = {"experts_implementation": "eager"}  # The default needs sizes that are round.
@@ -16,7 +16,7 @@ _BLOCK = SMALL | {"num_hidden_layers": 1, "rms_norm_eps": 1e-5}
 
 
 def save_target(folder, family, **fields):
-    save(folder, family, **{"num_hidden_layers": LAYERS, **fields})
+    save(folder, family, **({} if family in HYBRIDS else {"num_hidden_layers": LAYERS}) | fields)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **_PLAIN).requires_grad_(False)
 
 
@@ -108,6 +108,32 @@ class Mtp(Head):
         tensors |= {f"{name}.{key}": value for key, value in own.items()}
         save_file(tensors, folder / "model.safetensors")
         return edit_config(folder, num_nextn_predict_layers=1)
+
+
+class QwenMtp(Mtp):
+    def __init__(self, target):
+        Head.__init__(self, target)
+        size, one_layer = target.config.hidden_size, {"num_hidden_layers": 1, "mlp_only_layers": []}
+        config = small_config(target.config.model_type, layer_types=["full_attention"], **one_layer)
+        self.block = transformers.AutoModelForCausalLM.from_config(config, **_PLAIN)
+        norm = type(target.model.norm)
+        self.enorm, self.hnorm = (norm(size, config.rms_norm_eps) for _ in range(2))
+        self.eh_proj = nn.Linear(2 * size, size, bias=False)
+
+    def save(self, folder):
+        self.block.save_pretrained(folder / "block", save_original_format=True)
+        block = load_file(folder / "block/model.safetensors")
+        own = {
+            k.removeprefix("model.").removeprefix("language_model."): v for k, v in block.items()
+        }
+        own = {k: v for k, v in own.items() if k.startswith(("layers.", "norm."))}
+        parts = {"fc": self.eh_proj, "pre_fc_norm_embedding": self.enorm}
+        parts["pre_fc_norm_hidden"] = self.hnorm
+        own |= {f"{name}.weight": part.weight.data for name, part in parts.items()}
+        tensors = load_file(folder / "model.safetensors") | {f"mtp.{k}": v for k, v in own.items()}
+        save_file(tensors, folder / "model.safetensors")
+        is_next = self.target.config.model_type == "qwen3_next"  # whose config does not mention it
+        return folder if is_next else edit_config(folder, mtp_num_hidden_layers=1)
 
 
 class Eagle(Head):

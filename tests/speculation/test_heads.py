@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from atom_plugin.errors import AtomError
 from atom_plugin.log import logger
 from atom_plugin.speculation.config import Method
-from tests.models.families import edit_config
+from tests.models.families import HYBRIDS, edit_config
 from tests.speculation import heads
 from tests.speculation.engine import Engine
 
@@ -47,6 +47,13 @@ def greedy(model, tokens, count):
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa"])
 def test_mtp(tmp_path, cpu, family):
     oracle = heads.Mtp(heads.save_target(tmp_path, family)).randomise()
+    oracle.save(tmp_path)
+    check_chains(Engine(tmp_path, cpu, Method.MTP, tmp_path), oracle)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_qwens_mtp(tmp_path, cpu, family):
+    oracle = heads.QwenMtp(heads.save_target(tmp_path, family)).randomise()
     oracle.save(tmp_path)
     check_chains(Engine(tmp_path, cpu, Method.MTP, tmp_path), oracle)
 

@@ -9,10 +9,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec
 from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
 from atom_plugin.kernels.reference.backend import ReferenceBackend
-from atom_plugin.kernels.verify import attention_check, cases, paged_cases, self_check
+from atom_plugin.kernels.verify import (
+    attention_check,
+    cases,
+    paged_cases,
+    recurrent_cases,
+    self_check,
+)
 
 _PAGINGS = {
     "vLLM": paged_cases.VLLM_PAGING,
@@ -30,9 +36,10 @@ _FACTORIES = (
     "experts",
     "vocabulary",
     "attention",
+    "delta_net",
     "sampler",
 )
-_SHOWN_AS = {"run": "attention", "rotate_and_cache": "rotary", "select": "indexer"}
+_SHOWN_AS = {"rotate_and_cache": "rotary", "select": "indexer"}
 
 
 @dataclass(frozen=True)
@@ -160,6 +167,12 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
             for name, step in steps.items():
                 add("attention", f"{name}, {host}", _attend, llama, step, _PAGINGS[host])
         add("rotary", "prefill of 1024, vLLM", _attend, llama, [(0, 1024)], paged_cases.VLLM_PAGING)
+    recurrent = DeltaNetSpec(1, 2, 20, 40, 4, dtype, max_drafts=2)
+    add("delta_net", "ragged", recurrent_cases.case, recurrent, recurrent_cases.ragged_steps(2))
+    if full_size:
+        qwen = DeltaNetSpec(16, 32, 128, 128, 4, dtype)
+        for name, step in {"prefill of 1024": [(0, 1024)], "64 decodes": [(0, 1)] * 64}.items():
+            add("delta_net", f"{name}, 32 heads", recurrent_cases.case, qwen, [step])
     found.append(Problem("log_softmax", "4 x 1000, with sampling", 1e-5, _sample))
     return found
 
@@ -192,7 +205,8 @@ class _Recorder:
         found = getattr(self._target, name)
         if name in _FACTORIES:
             return lambda *args, **named: _Recorder(found(*args, **named), self._calls, name)
-        return _Recorder(found, self._calls, name) if callable(found) else found
+        shown = self._name if name == "run" else name
+        return _Recorder(found, self._calls, shown) if callable(found) else found
 
     def __call__(self, *arguments: Any) -> Any:
         call = functools.partial(self._target, *arguments)

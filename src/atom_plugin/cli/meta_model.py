@@ -32,6 +32,7 @@ class MetaRank:
     weight_format: str
     weight_bytes: int  # all that the ops hold, as they have packed it
     buffer_bytes: int  # the layers' activations, for the largest step
+    recurrent_bytes: int  # of one request
 
     @property
     def specs(self) -> list[AttentionSpec]:
@@ -94,7 +95,9 @@ def build(
     held = _bytes(each for each in made if type(each) is torch.Tensor)
     buffers = _bytes(buffer for each in made if type(each) is Builder for buffer in each.buffers)
     state = {**model.state, **(drafter.state if drafter else {})}
-    return MetaRank(state, backend, model.build.matrices.weight_format, held - buffers, buffers)
+    recurrent = sum(4 * each.spec.slot_size for each in model.recurrent_state.values())
+    weight_format = model.build.matrices.weight_format
+    return MetaRank(state, backend, weight_format, held - buffers, buffers, recurrent)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from atom_plugin.cli import meta_model
 from atom_plugin.cli.diagnosis import Report, gib
 from atom_plugin.contract import AttentionSpec, Limits, Mesh
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts import hand_over
+from atom_plugin.hosts import hand_over, images
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.kernels import selection
 from atom_plugin.models.config import Config
@@ -58,8 +58,10 @@ def _examine(report: Report, model: str) -> None:
     facts, fields = report.facts["model"], read_raw(model)
     facts["architecture"] = architecture = architecture_of(fields)
     stored = fields.get("quantization_config")
-    if (text := text_architecture(fields)) and not selection.on_gpu():
-        report.warn(f"only its text model, a {text}, will be served", "send it no images")
+    with_tower = images.can_serve(fields, model, None)
+    if (text := text_architecture(fields)) and (with_tower or not selection.on_gpu()):
+        if not with_tower:
+            report.warn(f"only its text model, a {text}, will be served", "send it no images")
         architecture, stored = text, stored or fields["text_config"].get("quantization_config")
     facts["format"] = format_name(fields)
     handed_over = hand_over.reason_for(architecture, stored, asked=None)
@@ -174,7 +176,9 @@ def _check_memory(
     on_gpu, ranks = selection.on_gpu(), 1
     free = torch.cuda.mem_get_info()[0] if on_gpu else machine.free_memory()
     if on_gpu and specs:
-        sizes = possible_sizes(specs[0].heads, specs[0].kv_heads)
+        sizes = possible_sizes(
+            specs[0].heads, specs[0].kv_heads, fields.get("linear_num_key_heads", 0)
+        )
         sizes = [size for size in sizes if size <= torch.cuda.device_count()]
         ranks = next((size for size in sizes if weights < 0.8 * free * size), sizes[-1])
     spare = free * ranks - weights

@@ -36,6 +36,9 @@ def examine(report: Report, serving: Serving, rank: MetaRank) -> int:
         "kv_bytes_per_token": token_bytes,
         "kv_tokens": tokens,
     }
+    if rank.recurrent_bytes:
+        report.facts["memory_per_rank"]["state_bytes_per_request"] = rank.recurrent_bytes
+    one_request = rank.recurrent_bytes + sum(_one_request(x, serving.limits) for x in rank.specs)
     taken = f"its weights and buffers take {gib(held)} GiB on each of {serving.ranks} ranks"
     if kv_bytes == 0 or held > total:
         allowed = gib(total * (serving.memory_fraction or 1))
@@ -43,7 +46,7 @@ def examine(report: Report, serving: Serving, rank: MetaRank) -> int:
     elif held + kv_bytes > total:
         cause = f"a KV cache of {gib(kv_bytes)} GiB does not fit: {taken}, of {gib(total)} GiB"
         report.error(cause, "lower --kv-cache-memory-bytes or --num-gpu-blocks-override")
-    elif sum(_one_request(spec, serving.limits) for spec in rank.specs) > kv_bytes:
+    elif one_request > kv_bytes:
         cause = (
             f"a request of {serving.limits.context} tokens does not fit the KV cache of {tokens}"
         )

@@ -15,7 +15,7 @@ import torch
 
 from atom_plugin import activation
 from atom_plugin.contract import Limits
-from atom_plugin.hosts import cards
+from atom_plugin.hosts import cards, images
 from atom_plugin.hosts.parallelism import Parallelism
 from atom_plugin.models.config_file import read_raw
 from atom_plugin.speculation.config import Speculation
@@ -71,6 +71,7 @@ def do_without_other_files(args: Any, model: str) -> None:
     raw = read_raw(model, args.revision)
     if has_weights(model):
         return
+    images.known_by_config_alone.add(model)
     args.skip_tokenizer_init = True
     if not _has_config_code(model, args.revision, raw):
         args.trust_remote_code = False  # The host's own class for that model type reads it.

@@ -23,6 +23,7 @@ class NoEffect(Enum):
     COMPILER = "nothing is compiled, and a GPU captures only whole decode steps"
     DRAFTS = "drafts are made our own way, and cannot change a reply"
     EXPERTS = "each rank holds one fixed run of a layer's experts, if there are any"
+    STATE = "recurrent state is kept in fp32, and advanced by our kernels"
     EXTRAS = "the plugin takes only online_quant_config from it"
 
 

@@ -11,14 +11,18 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts import quantisation
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.log import logger
-from atom_plugin.models.config_file import text_part
-from atom_plugin.models.registry import ARCHITECTURES, ONCE_HANDED_OVER
+from atom_plugin.models.config_file import served_text, text_part
+from atom_plugin.models.registry import ARCHITECTURES, HYBRIDS, ONCE_HANDED_OVER
 from atom_plugin.weights.online_config import ONLINE_CONFIG
 
 
 def is_ours(hf_config: Any) -> bool:
     """For a model that has not been handed over. Otherwise it falls back."""
-    return _architecture(hf_config) in ARCHITECTURES
+    return _architecture(served_text(hf_config)) in ARCHITECTURES
+
+
+def is_our_hybrid(hf_config: Any) -> bool:
+    return _architecture(served_text(hf_config)) in HYBRIDS
 
 
 def reason_for(architecture: str, stored: Any, asked: str | None) -> str | None:
@@ -42,12 +46,13 @@ def reason_for(architecture: str, stored: Any, asked: str | None) -> str | None:
     return None
 
 
-def served_part(hf_config: Any, text_only: bool) -> Any:
+def served_part(hf_config: Any, is_enough: bool) -> Any:
     """The config that we would serve: of a multimodal model, that of its text model.
 
-    On a GPU the host can serve images too, so there we take it only if `text_only` is asked for.
+    On a GPU the host could serve it all. So there we take it only if that `is_enough`: no images
+    are wanted, or the host's tower will hand them to us.
     """
-    text = text_part(hf_config) if text_only or not on_gpu() else None
+    text = text_part(hf_config) if is_enough or not on_gpu() else None
     return text or hf_config
 
 
@@ -97,12 +102,13 @@ def claim_quantisation(hf_config: Any, asked: str | None) -> str | None:
     """Hides a format of ours from the host. Returns what --quantization should be for the host."""
     if _reason_for_config(hf_config, asked):
         return asked
-    quantisation.hide(hf_config, asked)
+    quantisation.hide(served_text(hf_config), asked)
     return None
 
 
 def _reason_for_config(hf_config: Any, asked: str | None) -> str | None:
-    return reason_for(_architecture(hf_config), quantisation.stored_format(hf_config), asked)
+    text = served_text(hf_config)
+    return reason_for(_architecture(text), quantisation.stored_format(text), asked)
 
 
 def _architecture(hf_config: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from atom_plugin.errors import AtomError, ConfigError
 from atom_plugin.hosts import quantisation
-from atom_plugin.models.config_file import read_raw, text_architecture
+from atom_plugin.models.config_file import read_raw, served_text, text_architecture
 from atom_plugin.models.config_values import check_values
 from atom_plugin.weights.files import NoSafetensors
 from atom_plugin.weights.index import read_index, stored_dtype
@@ -19,6 +19,7 @@ _HOSTS_ADDITIONS = ("encoder_only", "language_only", "language_model_only")
 
 def fields_of(hf_config: Any) -> dict[str, Any]:
     """The config as our models read it."""
+    hf_config = served_text(hf_config)
     fields = {
         name: value
         for name, value in hf_config.to_dict().items()

@@ -41,9 +41,12 @@ class HostedModel(torch.nn.Module):
         layers: range,
         speculation: Speculation | None = None,
         cache_dir: str | None = None,
+        takes_images: bool = False,
     ) -> None:
         fp8_cache = kv_dtype in FP8_CACHES
-        part = replace(target_part(speculation, source.fields), layers=layers)
+        part = replace(
+            target_part(speculation, source.fields), layers=layers, takes_images=takes_images
+        )
         draft = draft_source(speculation, cache_dir)  # first, since it may be refused
         self.decoder = load_model(source, dtype, selection.backend(), limits, mesh, fp8_cache, part)
         if speculation:

@@ -8,7 +8,11 @@ from atom_plugin.contract import Mesh
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import tensor_parallel
 from atom_plugin.hosts.features import Feature, refuse
-from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.hosts.hand_over import is_our_hybrid, is_ours
+from atom_plugin.hosts.hf_config import fields_of
+from atom_plugin.models import hybrid
+from atom_plugin.models.config import Config
+from atom_plugin.models.config_file import served_text
 from atom_plugin.weights.sharding import check_expert_split
 
 # A host's own rule. It takes the layers, a stage and the stages, and gives that stage's bounds.
@@ -27,13 +31,15 @@ class Parallelism:
     local_processes: int = 1  # that run the model on this machine
 
     def stage_layers(self, hf_config: Any, partition: Partition) -> list[range]:
-        layers = hf_config.num_hidden_layers
+        layers = served_text(hf_config).num_hidden_layers
         stages = [range(*partition(layers, each, self.stages)) for each in range(self.stages)]
         if not all(stages):
             raise AtomError(
                 f"{layers} layers in {self.stages} pipeline stages leave a stage without any",
                 f"choose from 1 to {layers} stages, with a layer in each",
             )
+        for each in stages if is_our_hybrid(hf_config) else ():
+            hybrid.require_both_kinds(Config(fields_of(hf_config)), each)
         return stages
 
     def mesh(self, tp_group: Any, replicas_group: Callable[[], Any]) -> Mesh:
@@ -48,8 +54,8 @@ class Parallelism:
     def check_sizes(self, hf_config: Any, partition: Partition) -> None:
         """Of a model of ours, before any process is started for it."""
         if self.tp_size > 1:
-            tensor_parallel.check_heads(hf_config, self.tp_size)
-        if self.stages > 1:
+            tensor_parallel.check_heads(served_text(hf_config), self.tp_size)
+        if self.stages > 1 or is_our_hybrid(hf_config):
             self.stage_layers(hf_config, partition)
         if self.ep_size > 1:
             check_expert_split(expert_count(hf_config), self.ep_size)
@@ -77,6 +83,10 @@ class Flags:
                 }
             )
         refuse_together(self.speculation, [self.stages, self.lockstep, self.kv_transfer])
+        if self.kv_transfer and is_our_hybrid(hf_config):
+            raise AtomError(
+                "we do not transfer or offload recurrent state", f"drop {self.kv_transfer}"
+            )
 
 
 def refuse_together(flag: str, others: Iterable[str]) -> None:
@@ -86,4 +96,6 @@ def refuse_together(flag: str, others: Iterable[str]) -> None:
 
 def expert_count(hf_config: Any) -> int:
     """In each layer that has any."""
-    return next(filter(None, (getattr(hf_config, key, 0) for key in _EXPERT_COUNTS)), 0)
+    return next(
+        filter(None, (getattr(served_text(hf_config), key, 0) for key in _EXPERT_COUNTS)), 0
+    )

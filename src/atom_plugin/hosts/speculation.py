@@ -11,7 +11,7 @@ from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.config_file import architecture_of, read_fields, read_raw
 from atom_plugin.models.heads import eagle_config
 from atom_plugin.models.heads.loading import require_mtp
-from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.models.registry import ARCHITECTURES, HYBRIDS
 from atom_plugin.speculation.config import Method, Speculation
 from atom_plugin.weights.integers import INTEGER_FORMATS
 from atom_plugin.weights.online_config import ONLINE_CONFIG
@@ -66,6 +66,8 @@ def _fields(asked: Speculation, target_path: str, target: Mapping[str, Any]) -> 
     fields = read_fields(asked.model, asked.revision)
     if (architecture := architecture_of(fields)) not in ARCHITECTURES:
         raise AtomError(f"we have no {architecture}", "choose one that docs/features.md lists")
+    if architecture in HYBRIDS:  # A draft model catches up from whatever KV it still has.
+        raise AtomError("a draft model cannot have recurrent layers", "choose MTP or n-grams")
     if fields["vocab_size"] != target["vocab_size"]:
         raise AtomError(
             f"it has another vocabulary, of {fields['vocab_size']} tokens where the target has"

@@ -88,7 +88,10 @@ class DecodeStep:
             Batch(starts, view(self.seq_lens), positions, view(table), view(slots), 1)
             for table, slots in zip(self.tables, self.slots, strict=True)
         ]
-        self.forward = shared.model.record(view(self.token_ids), self.logits)
+        self._replay = shared.model.record(view(self.token_ids), self.logits)
+        self.rope_offsets = column(np.int64)  # An image takes fewer positions than it has tokens.
+        by_axis = shared.model.build.rope_positions
+        self._rope_positions = None if by_axis is None else by_axis[:rows].numpy().T
         sampling = Sampling(
             temperature=view(self.temperature),
             top_k=view(self.top_k),
@@ -103,6 +106,11 @@ class DecodeStep:
         self._sample = backend.record(
             functools.partial(sampler.sample_into, view(self.sampled), self.logits, sampling)
         )
+
+    def forward(self) -> None:
+        if self._rope_positions is not None:
+            self._rope_positions[:] = self.positions + self.rope_offsets
+        self._replay()
 
     def sample(self) -> list[int]:
         """Fills `sampled` from `logits`. A row that leaves no token gets the ledger's marker."""

@@ -113,4 +113,5 @@ def advise_on_size(hf_config: Any, size: int, threads: int, nodes: Sequence[Node
 
 def check_heads(hf_config: Any, size: int) -> None:
     heads = hf_config.num_attention_heads
-    check_split(heads, getattr(hf_config, "num_key_value_heads", None) or heads, size)
+    kv_heads = getattr(hf_config, "num_key_value_heads", None) or heads
+    check_split(heads, kv_heads, size, getattr(hf_config, "linear_num_key_heads", 0))

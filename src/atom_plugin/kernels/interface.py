@@ -18,8 +18,10 @@ from torch import Tensor
 from atom_plugin.contract import (
     AttentionSpec,
     Batch,
+    DeltaNetSpec,
     KVCache,
     Limits,
+    RecurrentCache,
     Sampling,
     TensorParallelGroup,
 )
@@ -27,6 +29,8 @@ from atom_plugin.errors import AtomError
 from atom_plugin.quantised import Quantised, Weight
 
 NO_TOKEN = -1  # sampled from a row that holds NaN or +inf, or nothing but -inf
+ROPE_AXES = 3  # time, height and width, where a model places the patches of an image
+L2_EPS = 1e-6  # under the root, where a delta net scales q and k to unit length
 
 
 class Unsupported(Exception):
@@ -126,6 +130,17 @@ class ExpertWeights:
         return len(self.held) + self.elsewhere
 
 
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """All in fp32."""
+
+    conv_weight: Tensor  # [width, channels], from the oldest token to the newest
+    decay_rate: Tensor  # [value heads]: exp(A_log)
+    dt_bias: Tensor  # [value heads]
+    norm_weight: Tensor  # [value_dim]
+    eps: float
+
+
 class Norm(Protocol):
     def __call__(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
         """RMS-normalise x. Given a residual, first add x to it in place, and normalise that.
@@ -142,6 +157,16 @@ class QkNorm(Protocol):
 class Linear(Protocol):
     def __call__(self, out: Tensor, x: Tensor) -> None:
         """Project x."""
+
+
+class SigmoidGate(Protocol):
+    def __call__(self, x: Tensor, gate: Tensor) -> None:
+        """Multiply x in place by sigmoid(gate), which has one feature or as many as x."""
+
+
+class MultiAxisRope(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> None:
+        """Rotate both in place, as `rotate_and_cache` would. `positions` is int64 [tokens, 3]."""
 
 
 class Router(Protocol):
@@ -256,6 +281,21 @@ class Indexer(CacheWriter, Protocol):
         """
 
 
+class DeltaNet(Protocol):
+    def new_plan(self, limits: Limits) -> Plan: ...
+
+    def run(self, out: Tensor, x: Tensor, cache: RecurrentCache, plan: Plan) -> None:
+        """The convolution, the delta rule and the gated norm. A row of x is q, k, v, z, b and a.
+
+        A head's state S keeps exp(-decay_rate * softplus(a + dt_bias)) of itself, then gains
+        k (v - S'k)' * sigmoid(b). Its output S'q / sqrt(key_dim) is normed, and gated by silu(z).
+
+        Of up to 1 + `max_drafts` tokens, all but the first may be drafts. They wait in the slot
+        until the sequence's next step tells, by its length, how many were accepted.
+        A sequence whose length does not follow on from its slot's gets NaN.
+        """
+
+
 class Sampler(Protocol):
     """Works row by row on fp32 logits, so that a row's neighbours cannot change its result."""
 
@@ -318,6 +358,16 @@ class Backend:
         raise Unsupported("no such op")
 
     def indexer(self, spec: AttentionSpec) -> Indexer:
+        raise Unsupported("no such op")
+
+    def delta_net(self, spec: DeltaNetSpec, weights: DeltaNetWeights) -> DeltaNet:
+        raise Unsupported("no such op")
+
+    def sigmoid_gate(self, dtype: torch.dtype, width: int, gates: int) -> SigmoidGate:
+        raise Unsupported("no such op")
+
+    def multi_axis_rope(self, spec: AttentionSpec, cos_sin: Tensor, axes: Tensor) -> MultiAxisRope:
+        """`axes` is int32: for each frequency, which of a token's three positions it follows."""
         raise Unsupported("no such op")
 
     def for_cache(self, op: PagedOp, cache: KVCache) -> PagedOp:

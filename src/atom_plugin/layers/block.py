@@ -9,7 +9,7 @@ from atom_plugin.contract import AllReduceNorm
 from atom_plugin.kernels.interface import Linear, Norm
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.norm import RmsNorm
-from atom_plugin.layers.state import State
+from atom_plugin.layers.state import Declared
 
 
 class Stream:
@@ -72,12 +72,12 @@ class Layer(Protocol):
 
 class Attention(Layer, Protocol):
     @property
-    def state(self) -> State: ...
+    def state(self) -> Declared: ...
 
 
 class Block(Protocol):
     @property
-    def state(self) -> State: ...
+    def state(self) -> Declared: ...
 
     def __call__(self, stream: Stream) -> None: ...
 
@@ -98,7 +98,7 @@ class TransformerBlock:
         self.mlp_norm.feeds(self.mlp.input_proj)
 
     @property
-    def state(self) -> State:
+    def state(self) -> Declared:
         return self.attention.state
 
     def __call__(self, stream: Stream) -> None:

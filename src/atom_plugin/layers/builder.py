@@ -1,5 +1,6 @@
 """What a layer is built from: this rank's part of the checkpoint, a back end, shared buffers."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Limits, Mesh
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels.interface import Backend, Linear, Projection
+from atom_plugin.kernels.interface import ROPE_AXES, Backend, Linear, Projection
 from atom_plugin.layers.norm import RmsNorm
 from atom_plugin.quantised import Weight, alike, combine
 from atom_plugin.weights import sharding
@@ -35,6 +36,8 @@ class Builder:
         self.shared_by_replicas: list[Linear] = []  # layers, in the order in which they run
         self.replica_tokens: tuple[int, ...] = ()  # each replica's, in the step that is being run
         self.dtype, self.fp8_cache = checkpoint.dtype, fp8_cache
+        self.takes_images = False  # If so, a layer may ask for `positions_by_axis`.
+        self.rope_positions: Tensor | None = None  # int64 [max tokens, 3], which the host fills
         self._buffers: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def buffer(self, role: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -50,6 +53,11 @@ class Builder:
         if key not in self._buffers:
             self._buffers[key] = torch.empty(rows, width, dtype=dtype, device=self.backend.device)
         return self._buffers[key]
+
+    def positions_by_axis(self) -> Tensor:
+        if self.rope_positions is None:
+            self.rope_positions = self.buffer("positions", ROPE_AXES, torch.int64).zero_()
+        return self.rope_positions
 
     def share_buffers(self, other: "Builder") -> None:
         """For a model that runs only once the other's results have been read."""
@@ -86,12 +94,18 @@ class Builder:
         return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
 
     def router_weights(
-        self, name: str, outputs: int, inputs: int, bias: bool = False
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        bias: bool = False,
+        rows: slice | list[int] = ALL,
     ) -> Projection:
         """A small projection that a choice hangs on, which we therefore never quantise."""
         stored = self.matrices.view(f"{name}.weight", outputs, inputs)
-        weight = self.matrices.load(stored, as_stored=True)
-        return Projection(weight, self.checkpoint.take(f"{name}.bias", outputs) if bias else None)
+        weight = self.matrices.load(stored[..., rows, :], as_stored=True)
+        view, load = self.checkpoint.view, self.checkpoint.load
+        return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
@@ -116,12 +130,17 @@ class Builder:
         return self.checkpoint.load(view) if self.tp_group.rank == 0 else None
 
     def merged_linear(self, *parts: Projection) -> Linear:
-        """Several projections of one input: one op, unless their formats or orders differ."""
-        weights, biases = [p.weight for p in parts], [p.bias for p in parts if p.bias is not None]
-        if alike(*weights) and len(biases) in (0, len(parts)):
-            bias = torch.cat(biases) if biases else None
-            return self.backend.linear(Projection(combine(weights, torch.cat), bias))
-        ops, widths = list(map(self.backend.linear, parts)), list(map(len, weights))
+        """Several projections of one input: an op for each run of one format and order."""
+        runs = [[parts[0]]]
+        for before, part in itertools.pairwise(parts):
+            if alike(before.weight, part.weight) and (before.bias is None) == (part.bias is None):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+        ops = [self.backend.linear(_joined(run)) for run in runs]
+        if len(ops) == 1:
+            return ops[0]
+        widths = [sum(len(part.weight) for part in run) for run in runs]
 
         def one_by_one(out: Tensor, x: Tensor) -> None:
             for op, piece in zip(ops, out.split(widths, dim=1), strict=True):
@@ -135,6 +154,12 @@ class Builder:
     def norm(self, name: str, width: int, eps: float, weight_offset: float = 0.0) -> RmsNorm:
         weight = self.checkpoint.take(f"{name}.weight", width)
         return RmsNorm(self.backend, weight, eps, weight_offset)
+
+
+def _joined(parts: Sequence[Projection]) -> Projection:
+    biases = [part.bias for part in parts if part.bias is not None]
+    weight = combine([part.weight for part in parts], torch.cat)
+    return Projection(weight, torch.cat(biases) if biases else None)
 
 
 def require_alike(what: str, weights: Sequence[Weight]) -> None:

@@ -37,3 +37,18 @@ class GatedMLP:
         intermediate = self._intermediate[: len(x)]
         self.input_proj(intermediate, x)
         self._down_proj(out, intermediate)
+
+
+class SigmoidGated:
+    """An MLP whose output each token scales by the sigmoid of a score of its own."""
+
+    def __init__(self, build: Builder, name: str, hidden_size: int, mlp: GatedMLP) -> None:
+        self._mlp, self.input_proj = mlp, mlp.input_proj
+        self._score = build.backend.linear(build.router_weights(name, 1, hidden_size))
+        self._gate = build.backend.sigmoid_gate(build.dtype, hidden_size, 1)
+        self._scores = build.buffer("gate's score", 1)
+
+    def __call__(self, out: Tensor, x: Tensor) -> None:
+        self._mlp(out, x)
+        self._score(self._scores[: len(x)], x)
+        self._gate(out, self._scores[: len(x)])

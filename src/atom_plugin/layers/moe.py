@@ -7,8 +7,8 @@ from torch import Tensor
 
 from atom_plugin.errors import ConfigError
 from atom_plugin.kernels.interface import ExpertChoice, ExpertWeights, Linear, Projection, Routing
+from atom_plugin.layers.block import Layer
 from atom_plugin.layers.builder import Builder
-from atom_plugin.layers.mlp import GatedMLP
 from atom_plugin.layers.replicas import AcrossReplicas
 
 
@@ -19,7 +19,7 @@ class MixtureOfExperts:
         router: Projection,
         routing: Routing,
         experts: ExpertWeights,
-        shared: GatedMLP | None = None,  # one that cannot be among the experts
+        shared: Layer | None = None,  # one that cannot be among the experts
     ) -> None:
         hidden = router.weight.shape[1]
         self._shared, self._add = shared, build.backend.add

@@ -8,6 +8,8 @@ from typing import Any
 from atom_plugin.errors import AtomError, ConfigError
 from atom_plugin.models.registry import TEXT_PARTS
 
+TAKES_IMAGES = "atom_takes_images"  # set in a host's multimodal config, if we serve all of it
+
 
 def read_raw(model: str, revision: str | None = None) -> dict[str, Any]:
     """The file's own keys."""
@@ -50,6 +52,15 @@ def text_part(config: Any) -> Any:
         if (value := getattr(config, name, None)) is not None:  # These describe the whole.
             setattr(text, name, value)
     return text
+
+
+def takes_images(config: Any) -> bool:
+    return getattr(config, TAKES_IMAGES, False)
+
+
+def served_text(config: Any) -> Any:
+    """The part of a host's config that describes our model."""
+    return config.text_config if takes_images(config) else config
 
 
 def architecture_of(raw: dict[str, Any]) -> str:

@@ -30,14 +30,17 @@ _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         """vocab_size hidden_size moe_intermediate_size num_hidden_layers
         num_attention_heads num_key_value_heads head_dim max_position_embeddings kv_lora_rank
         qk_rope_head_dim v_head_dim index_topk index_n_heads index_head_dim num_experts_per_tok
-        experts_per_token decoder_sparse_step n_group topk_group rotary_dim""",
+        experts_per_token decoder_sparse_step n_group topk_group rotary_dim full_attention_interval
+        linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
+        linear_conv_kernel_dim""",
     ),
     (
         "a whole number, zero or more",
         lambda value: type(value) is int and value >= 0,
         """num_experts num_local_experts n_routed_experts n_shared_experts first_k_dense_replace
         max_window_layers num_nextn_predict_layers num_mtp_layers q_lora_rank qk_nope_head_dim
-        num_mtp_modules index_topk_freq index_skip_topk_offset intermediate_size""",
+        num_mtp_modules index_topk_freq index_skip_topk_offset intermediate_size
+        shared_expert_intermediate_size mtp_num_hidden_layers""",
     ),
     ("a whole number", lambda value: type(value) is int, "sliding_window"),
     ("a number above 1", lambda value: _is_number(value) and value > 1, "rope_theta"),
@@ -59,6 +62,11 @@ _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
         "a list of positive numbers",
         lambda value: isinstance(value, list | tuple) and all(map(_is_positive, value)),
         "short_factor long_factor",
+    ),
+    (
+        "a list of three whole numbers",
+        lambda value: isinstance(value, list | tuple) and list(map(type, value)) == [int] * 3,
+        "mrope_section",
     ),
     (
         "a list",

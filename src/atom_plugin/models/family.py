@@ -30,6 +30,7 @@ class Family(ABC):
     stream_scale = 1.0  # The family keeps the hidden states divided by this.
     logit_scale = 1.0
     logit_soft_cap: float | None = None
+    unused_prefixes: tuple[str, ...] = ()  # of the tensors that only a draft head reads
 
     def __init__(self, config: Config, build: Builder) -> None:
         config.require(is_causal=True, dual_chunk_attention_config=None)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from atom_plugin.errors import AtomError
 from atom_plugin.layers.block import Stream
-from atom_plugin.layers.state import Provider, State, bind
+from atom_plugin.layers.state import Provider, RecurrentProvider, State, bind, paged, recurrent
 from atom_plugin.layers.vocabulary import EmbeddingAndHead
 from atom_plugin.models.family import Family
 
@@ -26,6 +26,7 @@ class Part:
     layers: range | None = None
     taps: tuple[int, ...] = ()  # the layers whose input is kept, as EAGLE-3 needs
     awaits_mtp: bool = False  # The checkpoint's MTP layer is loaded next.
+    takes_images: bool = False  # as embeddings, from the host's vision tower
 
 
 WHOLE = Part()
@@ -42,7 +43,7 @@ class Model:
             raise AtomError(f"layers {layers} are not a run of the model's {len(every_layer)}")
         if any(layer not in layers for layer in part.taps):
             raise AtomError(f"the tapped layers {part.taps} are not all among {layers}")
-        self.family, self.build = family, build
+        self.family, self.build, build.takes_images = family, build, part.takes_images
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(every_layer)
         self.layers = layers
         self._residual = build.buffer("residual", hidden_size)
@@ -70,11 +71,14 @@ class Model:
         self._final_norm = family.norm("model.norm")
         family.refuse_unread_windows()
         build.checkpoint.skip(*(f"model.layers.{i}." for i in every_layer if i not in layers))
-        self.state: State = {
+        build.checkpoint.skip(*family.unused_prefixes)
+        declared = {
             part.prefix + name: state
             for block in self._blocks.values()
             for name, state in block.state.items()
         }
+        self.state: State = paged(declared)
+        self.recurrent_state = recurrent(declared)
         self._taps = {layer: build.buffer(f"tap {layer}", hidden_size) for layer in part.taps}
         self.taps = part.taps
         self._recording = functools.lru_cache(_MOST_RECORDINGS)(self._record_blocks)
@@ -84,15 +88,34 @@ class Model:
         bind(self.state, provide)
         self._recording.cache_clear()
 
+    def bind_recurrent(self, provide: RecurrentProvider) -> None:
+        """As `bind`, for the recurrent layers. Their plans are not those of the KV."""
+        for name, each in self.recurrent_state.items():
+            each.bind(*provide(name, each))
+        self._recording.cache_clear()
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """As a new tensor, in which a host replaces the rows of an image's placeholders."""
+        self._embed(token_ids)
+        return self._residual[: len(token_ids)].clone()
+
+    def set_rope_positions(self, positions: Tensor) -> None:
+        """The step's, [3, tokens] or [tokens], for a model that places images on three axes."""
+        if (buffer := self.build.rope_positions) is not None:
+            buffer[: positions.shape[-1]].t().copy_(positions)
+
     def forward(
         self, inputs: Tensor | Mapping[str, Tensor], replica_tokens: Sequence[int] = ()
     ) -> Tensor:
-        """Takes token ids, or what the stage before has `handed_on`, and gives hidden states.
+        """Takes token ids, embeddings or what the stage before `handed_on`. Gives hidden states.
 
         The last stage's are normalised for `logits`. The next step overwrites them.
         Where replicas share experts, `replica_tokens` has the size of each one's step.
         """
-        if isinstance(inputs, Tensor):
+        if isinstance(inputs, Tensor) and inputs.is_floating_point():
+            tokens = len(inputs)
+            self._residual[:tokens].copy_(inputs)
+        elif isinstance(inputs, Tensor):
             tokens = len(inputs)
             self._embed(inputs)
         else:

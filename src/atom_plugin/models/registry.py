@@ -1,5 +1,11 @@
 """The architectures that we have, and the family of each. Importing this imports nothing."""
 
+# These have recurrent layers, for which the hosts must set memory aside.
+HYBRIDS = {
+    "Qwen3NextForCausalLM": "qwen3_next:Qwen3Next",
+    "Qwen3_5ForCausalLM": "qwen3_5:Qwen35",
+    "Qwen3_5MoeForCausalLM": "qwen3_5_moe:Qwen35Moe",
+}
 ARCHITECTURES = {
     "LlamaForCausalLM": "llama:Llama",
     "MistralForCausalLM": "mistral:Mistral",
@@ -20,6 +26,7 @@ ARCHITECTURES = {
     "DeepseekV3ForCausalLM": "deepseek_v3:DeepseekV3",
     "DeepseekV32ForCausalLM": "deepseek_v3:DeepseekV3",
     "GlmMoeDsaForCausalLM": "glm_moe_dsa:GlmMoeDsa",
+    **HYBRIDS,
 }
 
 # As vLLM renames the draft heads that we have. It looks them up, but never builds them.
@@ -27,6 +34,9 @@ DRAFT_HEADS = (
     "DeepSeekMTPModel",
     "DeepseekV32MTPModel",
     "Glm4MoeMTPModel",
+    "Qwen3NextMTP",
+    "Qwen3_5MTP",
+    "Qwen3_5MoeMTP",
     "LlamaForCausalLMEagle",
     "LlamaForCausalLMEagle3",
     *(
@@ -34,6 +44,14 @@ DRAFT_HEADS = (
         for method in ("Eagle", "Eagle3")
         for block in ("Llama", "Mistral", "Qwen2", "Qwen3")
     ),
+)
+
+# These multimodal architectures are served with the host's vision tower.
+WITH_IMAGES = (
+    "Mistral3ForConditionalGeneration",
+    "KimiK25ForConditionalGeneration",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
 )
 
 # A release handed these to the host on a GPU, where every flag of the host's works. So that no such
@@ -46,11 +64,11 @@ ONCE_HANDED_OVER = (
     "Phi3ForCausalLM",
     "MiniMaxM2ForCausalLM",
     "Gemma3ForConditionalGeneration",
-    "Mistral3ForConditionalGeneration",
-    "KimiK25ForConditionalGeneration",
+    *HYBRIDS,
+    *WITH_IMAGES,
 )
 
-# Multimodal architectures whose text model is one of those, unchanged: by its model_type.
+# Multimodal architectures whose text model is one of ours, unchanged: by its model_type.
 TEXT_PARTS = {
     "Gemma3ForConditionalGeneration": {"gemma3_text": "Gemma3ForCausalLM"},
     "Mistral3ForConditionalGeneration": {
@@ -60,4 +78,6 @@ TEXT_PARTS = {
     "KimiK25ForConditionalGeneration": dict.fromkeys(
         ["kimi_k2", "deepseek_v3"], "DeepseekV3ForCausalLM"
     ),
+    "Qwen3_5ForConditionalGeneration": {"qwen3_5_text": "Qwen3_5ForCausalLM"},
+    "Qwen3_5MoeForConditionalGeneration": {"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"},
 }

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import Batch, KVCache
+from atom_plugin.contract import Batch, KVCache, RecurrentCache
 from atom_plugin.kernels.interface import Plan
-from atom_plugin.layers.state import PagedKV
+from atom_plugin.layers.state import PagedKV, RecurrentState
 from atom_plugin.models.model import Model
 from atom_plugin.speculation.drafter import Drafter
 
@@ -38,15 +38,19 @@ def measure(target: Model, drafter: Drafter) -> tuple[StepCost, StepCost]:
     limits, vocab_size = target.build.limits, target.family.config["vocab_size"]
     sizes = tuple(size for size in _SIZES if size <= min(limits.tokens, limits.context))
     plan = next(iter(target.state.values())).kernel.new_plan(limits)
+    second_block = torch.tensor([[1]])  # The first is for padding.
 
     def lend(_name: str, state: PagedKV) -> tuple[KVCache, Plan]:
         spec = state.spec
-        block = torch.zeros(1, spec.kv_heads, sizes[-1], spec.cached_dim, dtype=spec.cache_dtype)
+        block = torch.zeros(2, spec.kv_heads, sizes[-1], spec.cached_dim, dtype=spec.cache_dtype)
         return KVCache.within(block, spec), plan
+
+    def lend_slot(_name: str, state: RecurrentState) -> tuple[RecurrentCache, Plan]:
+        return RecurrentCache(torch.zeros(2, state.spec.slot_size, dtype=torch.float32)), plan
 
     def seconds(run: Callable[[Tensor], object], size: int) -> float:
         positions, ends = torch.arange(size), torch.tensor([0, size])
-        plan.update(Batch(ends, ends[1:], positions, ends[None, :1], positions, size))
+        plan.update(Batch(ends, ends[1:], positions, second_block, positions + sizes[-1], size))
         started = time.perf_counter()
         run((positions + 1) * 7919 % vocab_size)  # different tokens, which use different experts
         return time.perf_counter() - started
@@ -59,5 +63,6 @@ def measure(target: Model, drafter: Drafter) -> tuple[StepCost, StepCost]:
         return StepCost(sizes, tuple(of_ranks.amax(dim=1).tolist()))
 
     target.bind(lend)
+    target.bind_recurrent(lend_slot)
     drafter.bind(lend)
     return cost(lambda token_ids: target.logits(target.forward(token_ids))), cost(drafter.rehearse)

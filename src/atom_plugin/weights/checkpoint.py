@@ -12,8 +12,7 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 _SIZED_ALIKE = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
 # Older exports store these, but they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-# Of a multimodal checkpoint, only the text model is served.
-_VISION = ("vision_tower.", "multi_modal_projector.", "mm_projector.")
+_VISION = ("vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.")
 
 
 class Checkpoint:
@@ -28,7 +27,7 @@ class Checkpoint:
         self._unread = {
             text_name(name): (name, stored)
             for name, stored in index.items()
-            if not name.removeprefix("model.").startswith(_VISION)
+            if not is_of_tower(name)
         }
         self._may_be_zeros: set[str] = set()
 
@@ -95,6 +94,11 @@ class Checkpoint:
             raise CheckpointError(
                 f"the checkpoint has tensors that its config does not explain: {shown}"
             )
+
+
+def is_of_tower(name: str) -> bool:
+    """Whether the tensor is a vision tower's, which is the host's to load."""
+    return name.removeprefix("model.").startswith(_VISION)
 
 
 def text_name(name: str) -> str:

@@ -17,7 +17,8 @@ _OPTIONAL = ("experts.gate_up_proj", "weight_scale", "_proj_scale")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate|down)(_up)?_proj")
 # Exporters leave these as floats, and not all of them say so.
 _NEVER_QUANTISED = re.compile(
-    r"(.*\.)?(embed_tokens|lm_head|gate|router|router\.layer|weights_proj|eh_proj)\.weight"
+    r"(.*\.)?(embed_tokens|lm_head|gate|router|router\.layer|weights_proj|eh_proj"
+    r"|shared_expert_gate|in_proj_(a|b|ba)|mtp\.fc)\.weight"
 )
 
 

@@ -14,6 +14,7 @@ _FUSED = (
     ("gate_up_proj", "gate_proj", "up_proj"),
     ("fused_qkv_a_proj", "q_a_proj", "kv_a_proj_with_mqa"),
     ("wk_weights_proj", "wk"),
+    ("in_proj_qkvz", "in_proj_qkv", "in_proj_z"),
 )
 _ROUTED_EXPERTS = re.compile(r"\.(experts\..*|(in|out)put_linear\.weight)$")
 

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from atom_plugin.contract import AttentionSpec, TensorParallelGroup
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec, TensorParallelGroup
 from atom_plugin.errors import AtomError
 from atom_plugin.weights.formats import GROUP_UNIT
 
@@ -71,15 +72,23 @@ def head_features(spec: AttentionSpec, tp_group: TensorParallelGroup) -> tuple[s
     return slice(q.start * size, q.stop * size), slice(kv.start * size, kv.stop * size)
 
 
-def possible_sizes(heads: int, kv_heads: int) -> list[int]:
-    divisors = (size for size in range(1, heads + 1) if heads % size == 0)
+def delta_net_share(spec: DeltaNetSpec, size: int) -> DeltaNetSpec:
+    """That of each rank."""
+    check_split(spec.key_heads, spec.key_heads, size, spec.key_heads)
+    return replace(spec, key_heads=spec.key_heads // size, value_heads=spec.value_heads // size)
+
+
+def possible_sizes(heads: int, kv_heads: int, recurrent_heads: int = 0) -> list[int]:
+    divisors = (size for size in range(1, heads + 1) if heads % size == recurrent_heads % size == 0)
     return [size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0]
 
 
-def check_split(heads: int, kv_heads: int, size: int) -> None:
-    if size not in (sizes := possible_sizes(heads, kv_heads)):
-        possible = ", ".join(map(str, sizes))
+def check_split(heads: int, kv_heads: int, size: int, recurrent_heads: int = 0) -> None:
+    if size not in (sizes := possible_sizes(heads, kv_heads, recurrent_heads)):
+        what = f"{heads} attention heads with {kv_heads} KV heads"
+        if recurrent_heads % size:
+            what = f"{recurrent_heads} key heads of the recurrent layers"
         raise AtomError(
-            f"{heads} attention heads with {kv_heads} KV heads cannot be split over {size} ranks."
-            f" These tensor-parallel sizes can: {possible}"
+            f"{what} cannot be split over {size} ranks."
+            f" These tensor-parallel sizes can: {', '.join(map(str, sizes))}"
         )

@@ -1,7 +1,6 @@
 import contextlib
 
 import torch
-from vllm import ModelRegistry
 from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -9,7 +8,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from atom_plugin.hosts.vllm.cpu import runner_ops
 from atom_plugin.hosts.vllm.gpu.worker import AtomGpuWorker
 from atom_plugin.hosts.vllm.gpu.wrapper import AtomGpuModel
-from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.hosts.vllm.model import classes
 from tests.gpu.graphs import torch_graphs
 
 
@@ -17,10 +16,9 @@ class _CapturingCpuWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         runner_ops.install()  # for the one op that the CPU worker itself calls
         torch_graphs.install()
+        classes.register(AtomGpuModel)
         # It tells a GPU's all-reduce of the capture, and gloo has nothing to be told.
         GroupCoordinator.graph_capture = lambda _group, context: contextlib.nullcontext(context)
-        for architecture in ARCHITECTURES:
-            ModelRegistry.register_model(architecture, AtomGpuModel)
         super().__init__(*args, **kwargs)
 
     def determine_available_memory(self):

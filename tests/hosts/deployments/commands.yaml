@@ -49,23 +49,19 @@ vllm:
   - model: qwen3-next-fp8
     ranks: [1, 4]
     flags: --trust-remote-code --max-num-batched-tokens 32768 --max-model-len 16384
-    handed_over: true
   - model: qwen3-next-fp8
     with: mtp
     ranks: [4]
     flags: >-
       --max-model-len 16384 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'
-    handed_over: true
   - model: qwen3.5-397b-fp8
     ranks: [8]
     flags: --attention-backend ROCM_AITER_FA --gpu-memory-utilization 0.8 --max-model-len 16384
-    handed_over: true
   - model: qwen3.5-397b-mxfp4
     ranks: [4]
     flags: >-
       --async-scheduling --load-format fastsafetensors --kv-cache-dtype fp8
       --compilation-config '{"cudagraph_mode": "FULL_AND_PIECEWISE"}' --no-enable_prefix_caching
-    handed_over: true
 
   - model: gpt-oss-120b
     ranks: [1, 2]
@@ -106,12 +102,12 @@ vllm:
 
   - {model: kimi-k2-mxfp4, ranks: [4, 8], flags: *short}
   - {model: kimi-k2-mxfp4, with: fp8 cache, ranks: [8], flags: *usual}
-  - {model: kimi-k2.5-mxfp4, ranks: [4], flags: *short, handed_over: true}
+  - {model: kimi-k2.5-mxfp4, ranks: [4], flags: *short}
   - model: kimi-k2.5-mxfp4
     with: text only
     ranks: [4]
     flags: --trust-remote-code --language-model-only --max-model-len 16384
-  - {model: kimi-k2.5, ranks: [8], flags: --trust-remote-code, handed_over: true}
+  - {model: kimi-k2.5, ranks: [8], flags: --trust-remote-code, off_aiter: [experts]}
   - model: kimi-k2.5
     with: text only
     ranks: [8]
@@ -175,10 +171,10 @@ sglang:
     ranks: [1, 8]
     cards: *both
     flags: --page-size 16 --mem-fraction-static 0.9 --reasoning-parser qwen3 --disable-radix-cache
-  - {model: qwen3.5-35b, ranks: [2], flags: *hybrid, handed_over: true}
-  - {model: qwen3.5-35b-fp8, ranks: [1], flags: *hybrid, handed_over: true}
-  - {model: qwen3.5-35b-channel-fp8, ranks: [1], flags: *hybrid, handed_over: true}
-  - {model: qwen3.5-397b-fp8, ranks: [4, 8], flags: *hybrid, handed_over: true}
+  - {model: qwen3.5-35b, ranks: [2], flags: *hybrid}
+  - {model: qwen3.5-35b-fp8, ranks: [1], flags: *hybrid}
+  - {model: qwen3.5-35b-channel-fp8, ranks: [1], flags: *hybrid}
+  - {model: qwen3.5-397b-fp8, ranks: [4, 8], flags: *hybrid}
 
   - {model: deepseek-r1, ranks: [4], flags: *latent}
   - {model: deepseek-r1, ranks: [8], cards: *both, flags: *latent}
@@ -212,12 +208,12 @@ sglang:
       --tool-call-parser deepseekv4 --reasoning-parser deepseek-v4
     handed_over: true
 
-  - {model: kimi-k2.5-mxfp4, ranks: [4], flags: *latent, handed_over: true}
+  - {model: kimi-k2.5-mxfp4, ranks: [4], flags: *latent}
   - model: kimi-k2.5-mxfp4
     with: text only
     ranks: [4, 8]
     flags: --trust-remote-code --language-model-only --kv-cache-dtype fp8_e4m3 --page-size 1
-  - {model: kimi-k2.5, ranks: [8], flags: --trust-remote-code, handed_over: true}
+  - {model: kimi-k2.5, ranks: [8], flags: --trust-remote-code, off_aiter: [experts]}
   - model: kimi-k2.5
     with: text only
     ranks: [8]

@@ -96,6 +96,8 @@ models:
       num_experts_per_tok: 8
       norm_topk_prob: true
   qwen3-next-fp8:  # transformers' defaults are its sizes
+    billions: 80
+    weights: fp8
     config:
       architectures: [Qwen3NextForCausalLM]
       model_type: qwen3_next
@@ -103,6 +105,8 @@ models:
       max_position_embeddings: 262144
       quantization_config: *block-fp8
   qwen3.5-35b:
+    billions: 35
+    weights: bfloat16
     config: &qwen35
       architectures: [Qwen3_5MoeForConditionalGeneration]
       model_type: qwen3_5_moe
@@ -125,8 +129,12 @@ models:
         max_position_embeddings: 262144
         rope_parameters: {rope_type: default, rope_theta: 10000000, partial_rotary_factor: 0.25, mrope_interleaved: true, mrope_section: [11, 11, 10]}
   qwen3.5-35b-fp8:
+    billions: 35
+    weights: fp8
     config: {<<: *qwen35, quantization_config: *block-fp8}
   qwen3.5-35b-channel-fp8:
+    billions: 35
+    weights: fp8
     config: {<<: *qwen35, quantization_config: *channel-fp8}
   qwen3.5-397b:
     config: &qwen35-397b
@@ -143,8 +151,12 @@ models:
         moe_intermediate_size: 1024
         shared_expert_intermediate_size: 1024
   qwen3.5-397b-fp8:
+    billions: 397
+    weights: fp8
     config: {<<: *qwen35-397b, quantization_config: *block-fp8}
   qwen3.5-397b-mxfp4:
+    billions: 397
+    weights: mxfp4
     config: {<<: *qwen35-397b, quantization_config: *mxfp4}
 
   gpt-oss-120b:

@@ -31,8 +31,15 @@ def _install_models() -> None:
 
     from sglang.srt.arg_groups.choices import add_attention_backend_choices
 
-    from atom_plugin.hosts.sglang.model import kv_pools, sampler, verification, wrapper
-    from atom_plugin.hosts.sglang.requests import limits
+    from atom_plugin.hosts.sglang.model import (
+        images,
+        kv_pools,
+        recurrent,
+        sampler,
+        verification,
+        wrapper,
+    )
+    from atom_plugin.hosts.sglang.requests import limits, media
     from atom_plugin.hosts.sglang.speculation import hooks
     from atom_plugin.hosts.sglang.startup import model_config, refusals, resolution, speculation
     from atom_plugin.kernels.selection import on_gpu
@@ -45,7 +52,6 @@ def _install_models() -> None:
     add_attention_backend_choices([NAME])
     for part in (platform, refusals, limits, model_config, kv_pools, sampler, verification):
         part.install()
-    wrapper.install()
-    speculation.install()
-    hooks.install()
-    resolution.install(wrapper.AtomModel)
+    for part in (media, recurrent, wrapper, speculation, hooks):
+        part.install()
+    resolution.install(wrapper.AtomModel, images.AtomImageModel)

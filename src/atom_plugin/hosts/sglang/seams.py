@@ -59,7 +59,7 @@ CHECK_QUANTISATION = Seam(
 )
 RECURRENT_CONFIG = Seam(
     "sglang.srt.configs.hybrid_arch:mambaish_config",
-    "models with recurrent state are refused",
+    "other models with recurrent state are refused",
     ("model_config",),
 )
 LAUNCH = Seam(
@@ -138,6 +138,11 @@ KV_BUDGET = Seam(
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
     "the KV cache would take nearly all of the machine's memory",
 )
+STATE_BUDGET = Seam(
+    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._handle_max_mamba_cache",
+    "it takes a hybrid's recurrent state out of our budget",
+    ("total_rest_memory",),
+)
 KV_BUFFERS = Seam(
     "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers",
     "the KV cache is mapped, not written, at start-up",
@@ -195,7 +200,8 @@ COUNT_TOKENS = Seam(
 )
 
 _DEFAULTS = """attention_backend sampling_backend max_running_requests chunked_prefill_size
-    sleep_on_idle page_size disable_overlap_schedule disaggregation_decode_retraction_backup"""
+    sleep_on_idle page_size disable_overlap_schedule disaggregation_decode_retraction_backup
+    uses_mamba_radix_cache mamba_radix_cache_strategy"""
 SHELL: tuple[Seam, ...] = (
     DECLARE,
     MODEL_CONFIG,
@@ -222,6 +228,7 @@ SHELL: tuple[Seam, ...] = (
     CHOOSE_DTYPE,
     NAME_QUANTISATION,
     KV_BUDGET,
+    STATE_BUDGET,
     KV_BUFFERS,
     WINDOW_SLOTS,
     HEAD,

@@ -34,6 +34,7 @@ def _install_models() -> None:
     from vllm.platforms import current_platform
 
     from atom_plugin.hosts.vllm.cpu.platform import AtomPlatform
+    from atom_plugin.hosts.vllm.model import classes
     from atom_plugin.hosts.vllm.model.wrapper import AtomModel
     from atom_plugin.hosts.vllm.startup.model_config import ModelClaim
     from atom_plugin.kernels.selection import on_gpu
@@ -42,7 +43,7 @@ def _install_models() -> None:
         raise AtomError("VLLM_TARGET_DEVICE=cpu makes vLLM skip platform plugins: unset it")
     platform_class, model_class = _gpu_classes() if on_gpu() else (AtomPlatform, AtomModel)
     report.require_ours("platform", type(current_platform), platform_class)
-    ModelClaim(model_class).install()
+    ModelClaim(lambda: classes.register(model_class), classes.register_with_tower).install()
 
 
 def _gpu_classes() -> tuple[type, type]:

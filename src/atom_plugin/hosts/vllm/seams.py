@@ -82,13 +82,18 @@ FRONT_END = (
     Seam(f"{_PLATFORM}.check_and_update_config", "our worker and scheduler are named there"),
     Seam(f"{_PLATFORM}.uses_standalone_cpu_model_runner", "the other runner needs Triton"),
     Seam(f"{_PLATFORM}.update_block_size_for_backend", "the block size is chosen there"),
+    Seam(f"{_PLATFORM}._align_hybrid_block_size", "a hybrid's block must hold a recurrent state"),
     Seam("vllm.forward_context:get_forward_context", "our model finds its step through it"),
     *fields(
         "vllm.config:ModelConfig",
         "hf_config hf_text_config quantization original_max_model_len",
         _DEFAULT,
     ),
-    *fields("vllm.config:CacheConfig", "block_size kv_cache_memory_bytes", _DEFAULT),
+    *fields(
+        "vllm.config:CacheConfig",
+        "block_size kv_cache_memory_bytes enable_prefix_caching",
+        _DEFAULT,
+    ),
     *fields(
         "vllm.config:CompilationConfig",
         "mode cudagraph_mode cudagraph_capture_sizes custom_ops",

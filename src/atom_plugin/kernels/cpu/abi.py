@@ -15,6 +15,7 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ELEMENTS = {Element.FP8: 3, Element.INT8: 4, Element.FP4: 5, Element.INT4: 6}
 PANEL, UNIT, CHUNK, MAX_SPAN = 16, 32, 32, 256
 MAX_HEAD_DIM, MAX_INDEX_HEADS, MAX_EXPERTS = 576, 128, 1024
+MAX_KEY_DIM, MAX_CONV_WIDTH = 256, 16
 MAX_IDS = 4096
 
 
@@ -158,6 +159,35 @@ class Select(Structure):
     _fields_ = _fields(("layer", Layer), ("tokens", c_int64), ("q weights selected", Rows))
 
 
+class DeltaNet(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("dtype key_heads value_heads key_dim value_dim conv_width max_drafts", c_int64),
+        ("conv_weight decay_rate dt_bias gain", c_void_p),
+        ("eps l2_eps", c_double),
+        ("slots block_size", c_int64),
+        ("states inputs drafts lengths", Rows),
+        ("step", c_void_p),
+        ("tokens", c_int64),
+        ("x out", Rows),
+    )
+
+
+class SigmoidGate(Structure):
+    __slots__ = ()
+    _fields_ = _fields(("dtype tokens width gates", c_int64), ("x gate", Rows))
+
+
+class MultiAxisRope(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("dtype tokens heads kv_heads head_dim", c_int64),
+        ("q k positions", Rows),
+        ("angles axes", c_void_p),
+        ("angle_rows angle_width", c_int64),
+    )
+
+
 class LogSoftmax(Structure):
     __slots__ = ()
     _fields_ = _fields(("rows width", c_int64), ("logits out", Rows))
@@ -260,6 +290,9 @@ _ORDER = (
     NormAcrossRanks,
     PinThreads,
     PlaceMemory,
+    DeltaNet,
+    SigmoidGate,
+    MultiAxisRope,
 )
 OPS: dict[type, int] = {arguments: op for op, arguments in enumerate(_ORDER)}
 

@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 
 from atom_plugin import machine, topology
-from atom_plugin.contract import AttentionSpec, TensorParallelGroup
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec, TensorParallelGroup
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.cpu import abi, elementwise
 from atom_plugin.kernels.cpu.attention import Attention
+from atom_plugin.kernels.cpu.delta_net import DeltaNet
 from atom_plugin.kernels.cpu.library import Library
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.cpu.moe import Experts, Router
 from atom_plugin.kernels.cpu.packed import Packed
 from atom_plugin.kernels.cpu.placement import Placement
 from atom_plugin.kernels.cpu.ranks import SharedMemoryGroup
+from atom_plugin.kernels.cpu.rope import MultiAxisRope
 from atom_plugin.kernels.cpu.sampler import Sampler
 from atom_plugin.kernels.interface import (
     SILU,
+    DeltaNetWeights,
     ExpertWeights,
     Gating,
     Projection,
@@ -107,6 +110,17 @@ class CpuBackend(interface.Backend):
         if spec.heads > abi.MAX_INDEX_HEADS:
             raise Unsupported(f"the cpu back end takes up to {abi.MAX_INDEX_HEADS} indexer heads")
         return Attention(self.library, spec, None)
+
+    def delta_net(self, spec: DeltaNetSpec, weights: DeltaNetWeights) -> interface.DeltaNet:
+        return DeltaNet(self.library, spec, weights)
+
+    def sigmoid_gate(self, dtype: torch.dtype, width: int, gates: int) -> interface.SigmoidGate:
+        return lambda x, gate: self.library.call(elementwise.sigmoid_gate(x, gate))
+
+    def multi_axis_rope(
+        self, spec: AttentionSpec, cos_sin: Tensor, axes: Tensor
+    ) -> interface.MultiAxisRope:
+        return MultiAxisRope(self.library, spec, cos_sin, axes)
 
     def sampler(self) -> interface.Sampler:
         return Sampler(self.library)

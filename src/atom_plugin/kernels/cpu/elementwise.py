@@ -1,10 +1,10 @@
-"""The `cpu` back end's copy, add and scale. In torch, each would cut a replay in two."""
+"""The `cpu` back end's copy, add, scale and gate. In torch, each would cut a replay in two."""
 
 import torch
 from torch import Tensor
 
 from atom_plugin.kernels.cpu import abi
-from atom_plugin.kernels.cpu.attention import step_of
+from atom_plugin.kernels.cpu.plan import step_of
 from atom_plugin.kernels.interface import Plan
 
 
@@ -37,4 +37,17 @@ def scale_by_position(x: Tensor, scales: Tensor, plan: Plan) -> abi.ScaleByPosit
         x=abi.rows("x", x, dtype, tokens, width),
         scales=abi.rows("scales", scales, torch.float32, len(scales), 1),
         step=step_of(plan),
+    )
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> abi.SigmoidGate:
+    dtype, (tokens, width) = abi.supported(x.dtype), x.shape
+    gates = 1 if gate.shape[1] == 1 else width
+    return abi.SigmoidGate(
+        dtype=abi.DTYPES[dtype],
+        tokens=tokens,
+        width=width,
+        gates=gates,
+        x=abi.rows("x", x, dtype, tokens, width),
+        gate=abi.rows("gate", gate, dtype, tokens, gates),
     )

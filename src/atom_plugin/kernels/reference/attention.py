@@ -7,30 +7,10 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
 from atom_plugin.kernels import interface
+from atom_plugin.kernels.reference.plan import BatchPlan, batch_of
 from atom_plugin.quantised import Element
 
 _QUERY_CHUNK = 256  # bounds the score matrix of a long prefill
-
-
-class _Plan:
-    batch: Batch
-
-    def update(self, batch: Batch) -> None:
-        self.batch = batch
-
-    @property
-    def positions(self) -> Tensor:
-        return self.batch.positions
-
-    @property
-    def block_table(self) -> Tensor:
-        return self.batch.block_table
-
-
-def _batch(plan: interface.Plan) -> Batch:
-    if not isinstance(plan, _Plan):
-        raise TypeError("the plan belongs to another back end")
-    return plan.batch
 
 
 class _CacheWriter:
@@ -38,7 +18,7 @@ class _CacheWriter:
         self._spec, self._sinks = spec, sinks
 
     def new_plan(self, limits: Limits) -> interface.Plan:
-        return _Plan()
+        return BatchPlan()
 
     def rotate_and_cache(
         self,
@@ -49,13 +29,13 @@ class _CacheWriter:
         cache: KVCache,
         plan: interface.Plan,
     ) -> None:
-        batch, spec = _batch(plan), self._spec
+        batch, spec = batch_of(plan), self._spec
         live = (batch.slots >= 0).nonzero()[:, 0]
         q, k = (x.unflatten(1, (-1, spec.head_dim)) for x in (q, k))
         k = k[live]
         if cos_sin is not None:
             angles, start = cos_sin[batch.positions[live], None], spec.latent or 0
-            q[live], k = _rotate(q[live], angles, start), _rotate(k, angles, start)
+            q[live], k = rotate(q[live], angles, start), rotate(k, angles, start)
         slots, block_size = batch.slots[live], cache.keys.shape[2]
         place = slots // block_size, slice(None), slots % block_size
         cache.keys[place] = self._stored(k, spec.cache_scales[0])
@@ -85,7 +65,7 @@ class Attention(_CacheWriter):
         plan: interface.Plan,
         selected: Tensor | None = None,
     ) -> None:
-        for rows, position, blocks in _chunks(_batch(plan)):
+        for rows, position, blocks in _chunks(batch_of(plan)):
             own = None if selected is None else selected[rows]
             out[rows] = self._attend(q[rows], position, cache, blocks, own)
 
@@ -115,7 +95,7 @@ class Indexer(_CacheWriter):
     def select(
         self, selected: Tensor, q: Tensor, weights: Tensor, cache: KVCache, plan: interface.Plan
     ) -> None:
-        for rows, position, blocks in _chunks(_batch(plan)):
+        for rows, position, blocks in _chunks(batch_of(plan)):
             keys_at = torch.arange(position + rows.stop - rows.start, device=q.device)
             keys = next(self._read(cache, blocks, keys_at))[:, 0]
             selected[rows] = -1
@@ -141,7 +121,7 @@ def _chunks(batch: Batch) -> Iterator[tuple[slice, int, Tensor]]:
             yield rows, length - (end - first), batch.block_table[sequence]
 
 
-def _rotate(x: Tensor, angles: Tensor, start: int) -> Tensor:
+def rotate(x: Tensor, angles: Tensor, start: int) -> Tensor:
     cos, sin = angles.chunk(2, dim=-1)
     end = start + angles.shape[-1]
     a, b = x[..., start:end].float().chunk(2, dim=-1)

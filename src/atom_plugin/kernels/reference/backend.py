@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Sampling
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec, Sampling
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.interface import (
     NO_TOKEN,
     SILU,
+    DeltaNetWeights,
     ExpertChoice,
     ExpertWeights,
     Gating,
@@ -16,6 +17,7 @@ from atom_plugin.kernels.interface import (
     Routing,
 )
 from atom_plugin.kernels.reference import attention
+from atom_plugin.kernels.reference.delta_net import DeltaNet
 from atom_plugin.quantised import Quantised, Weight, identity_like
 
 
@@ -88,6 +90,25 @@ class ReferenceBackend(interface.Backend):
 
     def indexer(self, spec: AttentionSpec) -> interface.Indexer:
         return attention.Indexer(spec)
+
+    def delta_net(self, spec: DeltaNetSpec, weights: DeltaNetWeights) -> interface.DeltaNet:
+        return DeltaNet(spec, weights)
+
+    def sigmoid_gate(self, dtype: torch.dtype, width: int, gates: int) -> interface.SigmoidGate:
+        def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
+            x.copy_(x.float() * gate.float().sigmoid())
+
+        return sigmoid_gate
+
+    def multi_axis_rope(
+        self, spec: AttentionSpec, cos_sin: Tensor, axes: Tensor
+    ) -> interface.MultiAxisRope:
+        def multi_axis_rope(q: Tensor, k: Tensor, positions: Tensor) -> None:
+            angles = cos_sin.gather(0, positions[:, axes.repeat(2)])[:, None]
+            for heads in (x.unflatten(1, (-1, spec.head_dim)) for x in (q, k)):
+                heads.copy_(attention.rotate(heads, angles, 0))
+
+        return multi_axis_rope
 
     def sampler(self) -> interface.Sampler:
         return _Sampler()

@@ -6,12 +6,20 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from atom_plugin.contract import AttentionSpec
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import SILU, ExpertWeights, Gating, Projection, Routing
+from atom_plugin.kernels.interface import (
+    SILU,
+    DeltaNetWeights,
+    ExpertWeights,
+    Gating,
+    Projection,
+    Routing,
+)
 from atom_plugin.kernels.triton import dense_kernels as kernels
 from atom_plugin.kernels.triton.attention import TritonAttention
+from atom_plugin.kernels.triton.delta_net import TritonDeltaNet
 from atom_plugin.kernels.triton.indexer import TritonIndexer
 from atom_plugin.kernels.triton.latent import TritonLatentAttention
 from atom_plugin.kernels.triton.matrix import Matrix, round_rows
@@ -146,6 +154,42 @@ class TritonBackend(interface.Backend):
 
     def indexer(self, spec: AttentionSpec) -> interface.Indexer:
         return TritonIndexer(spec, self._gpu)
+
+    def delta_net(self, spec: DeltaNetSpec, weights: DeltaNetWeights) -> interface.DeltaNet:
+        return TritonDeltaNet(spec, weights, self._gpu)
+
+    def sigmoid_gate(self, dtype: torch.dtype, width: int, gates: int) -> interface.SigmoidGate:
+        columns = min(_ELEMENTS, next_power_of_2(width))
+
+        def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
+            kernels.sigmoid_gate[len(x), cdiv(width, columns)](
+                x, gate, x.stride(0), gate.stride(0), GATES=gates, WIDTH=width, COLUMNS=columns
+            )
+
+        return sigmoid_gate
+
+    def multi_axis_rope(
+        self, spec: AttentionSpec, cos_sin: Tensor, axes: Tensor
+    ) -> interface.MultiAxisRope:
+        cos_sin, axes = cos_sin.to(self.device).contiguous(), axes.to(self.device)
+
+        def multi_axis_rope(q: Tensor, k: Tensor, positions: Tensor) -> None:
+            for x, heads in ((q, spec.heads), (k, spec.kv_heads)):
+                kernels.rotate_by_axis[(len(x),)](
+                    x,
+                    x.stride(0),
+                    positions,
+                    positions.stride(0),
+                    cos_sin,
+                    axes,
+                    HEADS=heads,
+                    HEAD_DIM=spec.head_dim,
+                    PAIRS=len(axes),
+                    ROWS=next_power_of_2(heads),
+                    COLUMNS=next_power_of_2(len(axes)),
+                )
+
+        return multi_axis_rope
 
     def sampler(self) -> interface.Sampler:
         return BatchedSampler()

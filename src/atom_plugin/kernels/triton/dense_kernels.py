@@ -1,4 +1,4 @@
-"""Kernels that work on rows of activations: the norm, the gate and projections."""
+"""Kernels that work on rows of activations: norms, gates, rotations and projections."""
 
 import triton
 import triton.language as tl
@@ -123,3 +123,41 @@ def project(
     if SOFT_CAP is not None:
         total = soft_cap(total, SOFT_CAP)
     tl.store(out + row * out_stride + column[None, :], total, inside)
+
+
+@triton.jit
+def sigmoid_gate(
+    x, gate, x_stride, gate_stride, GATES: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+):
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(
+        0, COLUMNS
+    )
+    at, inside = x + token * x_stride + column, column < WIDTH
+    opening = tl.load(gate + token * gate_stride + column % GATES, inside, other=0.0).to(tl.float32)
+    gated = tl.load(at, inside, other=0.0).to(tl.float32) * tl.sigmoid(opening)
+    tl.store(at, gated.to(x.dtype.element_ty), inside)
+
+
+@triton.jit
+def rotate_by_axis(
+    x,
+    x_stride,
+    positions,
+    positions_stride,
+    cos_sin,
+    axes,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    head, pair = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    axis = tl.load(axes + pair, pair < PAIRS, other=0)
+    angle = cos_sin + tl.load(positions + token * positions_stride + axis) * (2 * PAIRS) + pair
+    cos, sin = tl.load(angle, pair < PAIRS), tl.load(angle + PAIRS, pair < PAIRS)
+    at, inside = x + token * x_stride + head * HEAD_DIM + pair, (head < HEADS) & (pair < PAIRS)
+    a, b = tl.load(at, inside).to(tl.float32), tl.load(at + PAIRS, inside).to(tl.float32)
+    tl.store(at, (a * cos - b * sin).to(x.dtype.element_ty), inside)
+    tl.store(at + PAIRS, (b * cos + a * sin).to(x.dtype.element_ty), inside)

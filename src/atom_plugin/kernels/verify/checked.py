@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, KVCache
+from atom_plugin.contract import AttentionSpec, DeltaNetSpec, KVCache
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import (
     SILU,
     Backend,
+    DeltaNetWeights,
     ExpertWeights,
     Gating,
     Projection,
@@ -21,12 +22,17 @@ from atom_plugin.kernels.interface import (
     Unsupported,
 )
 from atom_plugin.kernels.reference.backend import ReferenceBackend
-from atom_plugin.kernels.verify import attention_check, experts_check, self_check
+from atom_plugin.kernels.verify import attention_check, experts_check, recurrent_cases, self_check
 from atom_plugin.kernels.verify.measure import moved
 from atom_plugin.log import logger
 from atom_plugin.quantised import Element, Quantised, Weight
 
-_CHECKED_IN = {"attention": attention_check, "indexer": attention_check, "experts": experts_check}
+_CHECKED_IN = {
+    "attention": attention_check,
+    "indexer": attention_check,
+    "experts": experts_check,
+    "delta_net": recurrent_cases,
+}
 _BUG_REPORT = "`atom-plugin check-kernels` prints what a bug report needs"
 # Some of AITER's assertions call abort(), which nothing can catch.
 _LAST_WORDS = "atom: checking aiter's %s. If the process dies here, set ATOM_BACKEND=triton"
@@ -97,6 +103,17 @@ class CheckedBackend(Backend):
     def indexer(self, spec: AttentionSpec) -> interface.Indexer:
         return self._choose_paged("indexer", spec)
 
+    def delta_net(self, spec: DeltaNetSpec, weights: DeltaNetWeights) -> interface.DeltaNet:
+        return self._choose("delta_net", spec, weights)
+
+    def sigmoid_gate(self, dtype: torch.dtype, width: int, gates: int) -> interface.SigmoidGate:
+        return self._choose("sigmoid_gate", dtype, width, gates)
+
+    def multi_axis_rope(
+        self, spec: AttentionSpec, cos_sin: Tensor, axes: Tensor
+    ) -> interface.MultiAxisRope:
+        return self._choose("multi_axis_rope", spec, cos_sin, axes)
+
     def for_cache(self, op: interface.PagedOp, cache: KVCache) -> interface.PagedOp:
         """Checks again, on the cache itself, and leaves it as it was."""
         kind, arguments = made = self._paged[op]
@@ -124,7 +141,7 @@ class CheckedBackend(Backend):
         if problem in self.choices:
             return self._make(self.choices[problem].backend, kind, arguments)
         # These of the reference's read back from the device, which no graph can hold.
-        reads_back = kind in ("attention", "indexer", "experts")
+        reads_back = kind in ("attention", "indexer", "experts", "delta_net")
         last_resort = [] if reads_back else [ReferenceBackend(self.device)]
         op = self._first_right(problem, [*self._backends, *last_resort], kind, arguments)
         choice = self.choices[problem]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import Sampling
+from atom_plugin.contract import AttentionSpec, Sampling
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Gating, Projection, Routing
@@ -109,6 +109,34 @@ def vocabulary(
     reference.embed(wanted, token_ids)
     logits = _project(op.logits, reference.logits, gpu, table, torch.float32, tuned=False)
     return max(logits, excess([embedded], [wanted], table.dtype))
+
+
+def sigmoid_gate(
+    op: interface.SigmoidGate, gpu: Gpu, dtype: torch.dtype, width: int, gates: int
+) -> float:
+    def run(op: interface.SigmoidGate, device: torch.device) -> list[Tensor]:
+        both = normal(dtype, ROWS[-1], width + gates).to(device)
+        op(*both.split([width, gates], dim=1))
+        return [both]
+
+    wanted = run(REFERENCE.sigmoid_gate(dtype, width, gates), CPU)
+    return excess(run(op, gpu.device), wanted, dtype)
+
+
+def multi_axis_rope(
+    op: interface.MultiAxisRope, gpu: Gpu, spec: AttentionSpec, cos_sin: Tensor, axes: Tensor
+) -> float:
+    sizes = [spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim]
+    positions = torch.arange(ROWS[-1] * interface.ROPE_AXES).view(ROWS[-1], -1) * 7 % len(cos_sin)
+
+    def run(op: interface.MultiAxisRope, device: torch.device) -> list[Tensor]:
+        both = normal(spec.dtype, ROWS[-1], sum(sizes)).to(device)
+        q, k = both.split(sizes, dim=1)
+        op(q, k, positions.to(device))
+        return [both]
+
+    wanted = run(REFERENCE.multi_axis_rope(spec, cos_sin.cpu(), axes.cpu()), CPU)
+    return excess(run(op, gpu.device), wanted, spec.dtype)
 
 
 def sampler(op: interface.Sampler, gpu: Gpu) -> float:

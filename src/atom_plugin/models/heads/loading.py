@@ -15,38 +15,51 @@ from atom_plugin.models.heads.head import Head
 from atom_plugin.models.llama import Llama
 from atom_plugin.models.loading import Source, family_of, new_builder
 from atom_plugin.models.model import Model
+from atom_plugin.models.qwen3_5 import Qwen35
+from atom_plugin.weights.checkpoint import text_name
 
 _MTP_TENSOR = re.compile(r"model\.layers\.(\d+)\.enorm\.weight")
+_LATER_LAYER = re.compile(r"mtp\.layers\.[1-9]")
 _NO_MTP = "choose a checkpoint that kept its MTP layer, or another method of speculation"
 
 
 def require_mtp(fields: Mapping[str, Any]) -> None:
     config = Config(fields)
-    if not issubclass(family_of(config), GroupedMoe):
+    if not issubclass(family_of(config), GroupedMoe | Qwen35):
         raise AtomError(f"we have no MTP layer for {config['architectures'][0]}", _NO_MTP)
 
 
-def mtp_part(source: Source) -> tuple[int, Source]:
-    """The first MTP layer's index, and its tensors alone."""
-    fields = {**source.fields, **mtp.LAYER_CONFIG}
+def mtp_part(source: Source) -> tuple[mtp.Layout, Source]:
+    """Where the first MTP layer is, and its tensors alone."""
+    layout = mtp.QWEN if issubclass(family_of(Config(source.fields)), Qwen35) else _extra(source)
+    fields = {**source.fields, **layout.fields}
     if source.index is None:
-        if not source.fields.get("num_nextn_predict_layers"):
-            raise CheckpointError("its config.json declares no MTP layer", _NO_MTP)
-        return fields["num_hidden_layers"], Source(fields, None)
-    layers = [int(found[1]) for found in map(_MTP_TENSOR.fullmatch, source.index) if found]
-    if not layers:
+        return layout, Source(fields, None)
+    own = {
+        name: stored
+        for name, stored in source.index.items()
+        if text_name(name).startswith(f"{layout.prefix}.") and not _LATER_LAYER.match(name)
+    }
+    if not own:
         raise CheckpointError("the checkpoint has no MTP layer", _NO_MTP)
-    prefix = f"model.layers.{min(layers)}."
-    own = {name: stored for name, stored in source.index.items() if name.startswith(prefix)}
-    return min(layers), Source(fields, own)
+    return layout, Source(fields, own)
+
+
+def _extra(source: Source) -> mtp.Layout:
+    if source.index is None and not source.fields.get("num_nextn_predict_layers"):
+        raise CheckpointError("its config.json declares no MTP layer", _NO_MTP)
+    layers = [int(found[1]) for found in map(_MTP_TENSOR.fullmatch, source.index or ()) if found]
+    if source.index is not None and not layers:
+        raise CheckpointError("the checkpoint has no MTP layer", _NO_MTP)
+    return mtp.after_last_layer(min(layers, default=source.fields["num_hidden_layers"]))
 
 
 def load_mtp(source: Source, target: Model) -> Head:
-    layer, source = mtp_part(source)
+    layout, source = mtp_part(source)
     config = Config(source.fields)
     build = _builder(source, config, target)
     with refusing_unsupported():
-        head = mtp.MtpHead(family_of(config)(config, build), target, layer)
+        head = mtp.MtpHead(family_of(config)(config, build), target, layout)
     build.checkpoint.finish()
     target.build.matrices.online.include(build.matrices.online)
     if build.tp_group.rank == 0:

@@ -72,14 +72,14 @@ def _keep_to_own_cores(**_: Any) -> None:
     machine.keep_to_share(*place_on_machine())
 
 
-def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+def _kv_budget(stock_budget: Callable[..., int], sizer: Any, *args: Any, **kwargs: Any) -> int:
     from sglang.srt.runtime_context import get_server_args
 
     from atom_plugin.hosts.sglang.startup.parallelism import place_on_machine
 
     asked, (_, processes) = get_server_args(), place_on_machine()
     if asked.mem_fraction_static is not None:
-        return stock_budget(*args, **kwargs)
+        return stock_budget(sizer, *args, **kwargs)
     # SGLang itself cuts the budget down to --max-total-tokens.
     budget = kv_memory.default_budget(processes) * (2 if asked.max_total_tokens else 1)
     # Every rank must come to the same number of tokens.
@@ -87,6 +87,8 @@ def _kv_budget(stock_budget: Callable[..., int], *args: Any, **kwargs: Any) -> i
     AtomPlatform.kv_budget = budget = int(budgets.min())
     if not asked.max_total_tokens:
         logger.info("atom: the KV cache may take %.2f GiB", budget / 2**30)
+    if sizer.mambaish_config is not None:
+        return int(seams.STATE_BUDGET.resolve()(sizer, budget / 2**30) * 2**30)
     return budget
 
 

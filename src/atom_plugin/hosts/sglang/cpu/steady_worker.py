@@ -13,6 +13,7 @@ from atom_plugin.hosts import steady_decode
 from atom_plugin.hosts.seams import Seam, fields
 from atom_plugin.hosts.sglang import HOST, seams
 from atom_plugin.hosts.sglang.model import sampler
+from atom_plugin.hosts.sglang.model.wrapper import rope_offsets
 from atom_plugin.hosts.steady_decode import MOST_ROWS, DecodeStep, Group, SteadyDecode
 
 SEAMS = (
@@ -80,6 +81,8 @@ class SteadyWorker:
         if self._steady is None:
             width = attention.slots_by_request[0, :: attention.page_size].numel()
             groups = [Group([plan], width) for plan in attention.plans.values()]
+            if attention.recurrent_plan:
+                groups.append(Group([attention.recurrent_plan], 1))
             self._steady = SteadyDecode(runner.model.decoder, groups, top_p_of_whole=True)
         return _Run(attention, self._steady.enter(len(batch.reqs)), batch)
 
@@ -115,7 +118,11 @@ class _Run:
         self._requests = batch.req_pool_indices.numpy().copy()
         self._slots_by_request, self._page = attention.slots_by_request.numpy(), attention.page_size
         self._pool = attention.token_to_kv_pool
-        self._groups = list(zip(attention.plans, step.tables, step.slots, strict=True))
+        self._groups = list(zip(attention.plans, step.tables, step.slots, strict=False))
+        if attention.recurrent_plan:  # A request keeps its slot while it runs.
+            slots = attention.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)
+            step.tables[-1][:, 0] = slots.numpy()
+        step.rope_offsets[:] = rope_offsets(batch.reqs)
 
     def advance(self, batch: ScheduleBatch) -> torch.Tensor:
         """Runs a step, and gives what each request has sampled."""

@@ -13,7 +13,7 @@ class AtomGpuAttentionBackend(AtomAttentionBackend):
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """Show the plan the widest block table now, since a captured graph cannot follow it."""
         widest, nothing = self.slots_by_request[:0, :: self.page_size], self._counting[:0]
-        self._update_plans(Batch(self._counting[:1], nothing, nothing, widest, nothing, 0))
+        self._update_plans(Batch(self._counting[:1], nothing, nothing, widest, nothing, 0), nothing)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1

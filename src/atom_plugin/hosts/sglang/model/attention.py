@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_disagg
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Batch, KVCache
+from atom_plugin.contract import AttentionSpec, Batch, KVCache, RecurrentCache
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.report import require_ours
-from atom_plugin.hosts.sglang.model import kv_pools
+from atom_plugin.hosts.sglang.model import kv_pools, recurrent
 from atom_plugin.hosts.sglang.model.wrapper import AtomModel, step_limits
 from atom_plugin.hosts.sglang.startup import refusals
 from atom_plugin.kernels.interface import Plan
 from atom_plugin.kernels.selection import backend
-from atom_plugin.layers.state import PagedKV, layer_of
+from atom_plugin.layers.state import PagedKV, RecurrentState, layer_of
 from atom_plugin.speculation.drafter import PREFIX
 
 
@@ -29,8 +30,8 @@ class AtomAttentionBackend(AttentionBackend):
         super().__init__()
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = pool = runner.token_to_kv_pool
-        windowed = isinstance(pool, SWAKVPool)
-        require_ours("KV pool", type(pool.full_kv_pool if windowed else pool), kv_pools.LazyPool)
+        is_mixed = isinstance(pool, SWAKVPool | HybridLinearKVPool)
+        require_ours("KV pool", type(pool.full_kv_pool if is_mixed else pool), kv_pools.LazyPool)
         self.slots_by_request = runner.req_to_token_pool.req_to_token
         self.page_size = pool.page_size
         limits = step_limits(runner.model_config.context_len)
@@ -38,9 +39,11 @@ class AtomAttentionBackend(AttentionBackend):
         self._limits = limits
         self.planned_tokens = 0  # of the target's last step, with a graph's padding
         self.plans: dict[bool, Plan] = {}  # by whether the layers have the pool for windows
+        self.recurrent_plan: Plan | None = None
         self._layers: dict[int, tuple[Any, KVCache, Plan]] = {}  # of a model of SGLang's own
         if isinstance(runner.model, AtomModel):
             runner.model.bind(self._memory_by_name)
+            runner.model.decoder.bind_recurrent(self._slots_by_name)
             return
         layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
         refusals.check_host_model(runner.model, layers)
@@ -52,6 +55,10 @@ class AtomAttentionBackend(AttentionBackend):
 
     def _memory_by_name(self, name: str, state: PagedKV) -> tuple[KVCache, Plan]:
         return self._memory_of(None if name.startswith(PREFIX) else layer_of(name), state)
+
+    def _slots_by_name(self, name: str, state: RecurrentState) -> tuple[RecurrentCache, Plan]:
+        self.recurrent_plan = self.recurrent_plan or state.kernel.new_plan(self._limits)
+        return recurrent.cache_of(self.req_to_token_pool, layer_of(name)), self.recurrent_plan
 
     def _memory_of(self, layer: int | None, state: PagedKV) -> tuple[KVCache, Plan]:
         pool = self.token_to_kv_pool
@@ -89,7 +96,8 @@ class AtomAttentionBackend(AttentionBackend):
                 max_query_len,
                 query_start_cpu,
                 lengths_cpu,
-            )
+            ),
+            step.req_pool_indices,
         )
 
     def plan_chains(self, requests: Tensor, starts: Tensor, positions: Tensor) -> None:
@@ -97,18 +105,20 @@ class AtomAttentionBackend(AttentionBackend):
         widths, lengths = starts.diff(), positions[starts[1:] - 1] + 1
         slots = self.slots_by_request[requests.repeat_interleave(widths), positions]
         table = self._table(requests, int(lengths.max()))
-        self._update_plans(Batch(starts, lengths, positions, table, slots, int(widths.max())))
+        self._update_plans(
+            Batch(starts, lengths, positions, table, slots, int(widths.max())), requests
+        )
 
     def show_tables(self, requests: Tensor, longest: int) -> None:
         """Plans a step of no tokens, from which a drafter takes the block tables."""
         zeros, nothing = self._counting.new_zeros(len(requests) + 1), self._counting[:0]
         table = self._table(requests, longest)
-        self._update_plans(Batch(zeros, zeros[1:], nothing, table, nothing, 0))
+        self._update_plans(Batch(zeros, zeros[1:], nothing, table, nothing, 0), requests)
 
     def _table(self, requests: Tensor, longest: int) -> Tensor:
         return self.slots_by_request[:, : longest : self.page_size].index_select(0, requests)
 
-    def _update_plans(self, batch: Batch) -> None:
+    def _update_plans(self, batch: Batch, requests: Tensor) -> None:
         """Here the block table holds the slot at which each page starts."""
 
         def in_pages(slots: Tensor) -> Tensor:
@@ -120,6 +130,9 @@ class AtomAttentionBackend(AttentionBackend):
                 translate = self.token_to_kv_pool.translate_loc_from_full_to_swa
                 table, slots = translate(table), translate(slots)
             plan.update(dataclasses.replace(batch, block_table=in_pages(table), slots=slots))
+        if self.recurrent_plan:
+            table = self.req_to_token_pool.get_mamba_indices(requests)[:, None]
+            self.recurrent_plan.update(dataclasses.replace(batch, block_table=table))
 
     def forward(
         self,

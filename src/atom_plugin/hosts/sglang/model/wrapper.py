@@ -1,6 +1,6 @@
 """Any of our models, as SGLang wants a model to look."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,9 @@ class AtomModel(HostedModel):
 
     def load_weights(self, _unstarted_stream: Any) -> None:
         """We read the files ourselves, so that a bad one is named."""
+        self.build(takes_images=False)
+
+    def build(self, takes_images: bool) -> Source:
         served = seams.MODEL_CONFIG.resolve()(get_server_args())
         fields, settings = fields_of(self.config), get_model()
         sizes = parallelism_of(get_parallel(), self.config)
@@ -42,8 +45,9 @@ class AtomModel(HostedModel):
         ]
         if sizes.stages > 1:  # SGLang sizes the KV pool by these.
             self.start_layer, self.end_layer = layers.start, layers.stop
+        source = Source.at(served.model_path, fields, served.revision, settings.download_dir)
         self.load(
-            Source.at(served.model_path, fields, served.revision, settings.download_dir),
+            source,
             served.dtype,
             settings.kv_cache_dtype,
             step_limits(served.context_len),
@@ -51,7 +55,13 @@ class AtomModel(HostedModel):
             layers,
             asked_of(seams.RESOLVED.resolve()(get_server_args()), fields),
             settings.download_dir,
+            takes_images,
         )
+        return source
+
+    def inputs(self, input_ids: Tensor, step: Any) -> Tensor:
+        """What the first stage takes."""
+        return input_ids
 
     def get_attention_sliding_window_size(self) -> int | None:
         """For SGLang's window-aware pool, which leaves the token itself out of the count."""
@@ -67,7 +77,9 @@ class AtomModel(HostedModel):
             self.decoder.serve_other_replicas(replica_tokens)
             nothing = positions.new_empty((0, self.config.vocab_size), dtype=torch.float32)
             return LogitsProcessorOutput(next_token_logits=nothing)
-        inputs = input_ids if self.decoder.is_first else pp_proxy_tensors.tensors
+        inputs = self.inputs(input_ids, step) if self.decoder.is_first else pp_proxy_tensors.tensors
+        if self.decoder.build.rope_positions is not None:
+            self.decoder.set_rope_positions(step.mrope_positions)
         hidden = self.decoder.forward(inputs, replica_tokens)
         if not self.decoder.is_last:
             # SGLang would keep a copy for each graph. It ends a send before it replays another.
@@ -119,5 +131,11 @@ def step_limits(context: int) -> Limits:
     if prefill <= 0:  # No chunks: the prompt that passes the limit is still taken whole.
         prefill = schedule.max_prefill_tokens + context
     sequences = schedule.max_running_requests
-    verified = sequences * (get_spec().speculative_num_draft_tokens or 1)
-    return Limits(max(prefill + sequences, verified), sequences, context)
+    width = get_spec().speculative_num_draft_tokens or 1
+    return Limits(max(prefill + sequences, sequences * width), sequences, context, width - 1)
+
+
+def rope_offsets(reqs: Sequence[Any]) -> list[int]:
+    """What each request adds to a generated token's position, as its images take fewer."""
+    deltas = (getattr(req.multimodal_inputs, "mrope_position_delta", None) for req in reqs)
+    return [0 if delta is None else int(delta) for delta in deltas]

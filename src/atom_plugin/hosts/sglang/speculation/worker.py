@@ -19,6 +19,7 @@ from torch import Tensor
 
 from atom_plugin.hosts.seams import fields
 from atom_plugin.hosts.sglang.model.sampler import for_rows
+from atom_plugin.hosts.sglang.model.wrapper import rope_offsets
 from atom_plugin.hosts.sglang.speculation import edits
 from atom_plugin.speculation.drafter import NO_DRAFT, Chains, Step
 from atom_plugin.speculation.histories import Histories
@@ -64,6 +65,7 @@ class _Worker(BaseSpecWorker):
         self.speculative_num_draft_tokens = self._width = self._speculator.max_drafts + 1
         requests = request_numbers(runner.model.decoder)
         self._last_sampled = torch.zeros(requests, dtype=torch.int64, device=runner.device)
+        self._last_token = runner.model_config.vocab_size - 1
         self._histories = Histories(requests, self._context)
 
     def forward_batch_generation(
@@ -83,6 +85,8 @@ class _Worker(BaseSpecWorker):
         following = sampled.clone()
         for row, (req, length) in enumerate(zip(batch.reqs, lengths, strict=True)):
             known, request = req.origin_input_ids + req.output_ids, req.kv.req_pool_idx
+            if req.multimodal_inputs:  # Its images' placeholders lie past the vocabulary.
+                known = [min(token, self._last_token) for token in known]
             self._speculator.begin(request)
             if length < len(known):  # a middle chunk
                 following[row].fill_(known[length])  # An assignment would wait for a GPU.
@@ -91,7 +95,8 @@ class _Worker(BaseSpecWorker):
                 self._histories.extend(request, [*known, int(sampled[row])])
         ends = torch.tensor(batch.extend_lens, device="cpu").cumsum(0)
         last = (ends - 1).to(sampled.device, non_blocking=True)
-        self._drafter.follow(Step(batch.input_ids, batch.req_pool_indices, last, following))
+        token_ids = batch.input_ids.clamp(max=self._last_token)
+        self._drafter.follow(Step(token_ids, batch.req_pool_indices, last, following))
         return result
 
     def _decode(self, batch: Any) -> Any:
@@ -182,6 +187,8 @@ class CpuWorker(_Worker):
         )
         self.model_runner.attn_backend.plan_chains(chains.requests, starts, positions)
         decoder = self.model_runner.model.decoder
+        if decoder.build.rope_positions is not None:
+            decoder.set_rope_positions(positions + torch.tensor(rope_offsets(batch.reqs))[owners])
         logits = decoder.logits(decoder.forward(token_ids))
         return _Verified(torch.from_numpy(inputs[:, 1:]), starts, token_ids, positions, logits)
 

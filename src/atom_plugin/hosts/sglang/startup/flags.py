@@ -88,6 +88,7 @@ TABLE = FlagTable(
             ep_num_redundant_experts ep_dispatch_algorithm init_expert_location
             expert_distribution_*
         """,
+        NoEffect.STATE: "mamba_ssm_dtype mamba_backend linear_attn_*backend *mamba_cache_*round*",
         NoEffect.LOADER: "model_loader_extra_config custom_weight_loader weight_loader_*",
     },
 )

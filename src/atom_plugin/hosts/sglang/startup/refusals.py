@@ -9,9 +9,10 @@ from sglang.srt.environ import envs
 
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import SAFETENSORS_LOADERS, spelt
-from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.hosts.hand_over import is_our_hybrid, is_ours
 from atom_plugin.hosts.sglang import HOST, seams
-from atom_plugin.hosts.sglang.startup import parallelism
+from atom_plugin.hosts.sglang.startup import hybrids, parallelism
+from atom_plugin.models.config_file import takes_images
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
 FLAGS = {
@@ -46,7 +47,7 @@ FLAGS = {
     ],
     Feature.QUANTISATION: ["modelopt_quant", "quantize_and_serve"],
     Feature.POOLING: ["is_embedding"],
-    Feature.MULTIMODAL: ["enable_multimodal", "encoder_only", "language_only"],
+    Feature.TOWER_OPTIONS: ["encoder_only", "language_only"],
     Feature.DIFFUSION: ["dllm_algorithm"],
     Feature.FRONT_END: ["tokenizer_worker_num"],
     Feature.ATTENTION_VARIANT: ["enable_mis"],
@@ -133,12 +134,17 @@ def check_model(server_args: Any, model: Any) -> None:
             and server_args.speculative_algorithm
             and "--speculative-algorithm",
             Feature.POOLING: not model.is_generation,
-            Feature.MULTIMODAL: bool(model.is_multimodal),
+            Feature.MULTIMODAL: not takes_images(model.hf_config)
+            and (
+                bool(model.is_multimodal)
+                or (server_args.enable_multimodal and "--enable-multimodal")
+            ),
             Feature.ENCODER: bool(model.is_encoder_decoder),
             Feature.KV_DTYPE: server_args.kv_cache_dtype not in kv_dtypes and "--kv-cache-dtype",
             Feature.LATENT_ATTENTION: not ours
             and (model.attention_arch.name == "MLA" or bool(getattr(config, "kv_lora_rank", 0))),
-            Feature.RECURRENT_STATE: seams.RECURRENT_CONFIG.resolve()(model) is not None,
+            Feature.RECURRENT_STATE: not ours
+            and seams.RECURRENT_CONFIG.resolve()(model) is not None,
             Feature.ALIBI: bool(getattr(config, "alibi", False)),
             Feature.SOFT_CAPPING: not ours
             and any(
@@ -147,7 +153,13 @@ def check_model(server_args: Any, model: Any) -> None:
             Feature.ATTENTION_VARIANT: model.attention_chunk_size is not None,
         }
     )
-    parallelism.check(server_args, model.hf_config)
+    check_for_config(server_args, model.hf_config)
+
+
+def check_for_config(server_args: Any, hf_config: Any) -> None:
+    parallelism.check(server_args, hf_config)
+    if is_our_hybrid(hf_config):
+        hybrids.check(server_args)
 
 
 def check_host_model(model: torch.nn.Module, layers: Sequence[Any]) -> None:

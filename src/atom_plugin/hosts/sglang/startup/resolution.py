@@ -12,19 +12,20 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_plugin import activation
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts import hand_over, online_quantisation, report, stopping
+from atom_plugin.hosts import hand_over, images, online_quantisation, quantisation, report, stopping
 from atom_plugin.hosts.sglang import NAME, seams
 from atom_plugin.hosts.sglang.startup import flags, model_config, parallelism, refusals, speculation
 from atom_plugin.kernels.selection import on_gpu
-from atom_plugin.models.registry import ARCHITECTURES
+from atom_plugin.models.config_file import TAKES_IMAGES
+from atom_plugin.models.registry import ARCHITECTURES, WITH_IMAGES
 from atom_plugin.settings import Settings
 from atom_plugin.weights.tokenizer_files import check_tokenizer
 
 _STOCK_TRANSFER_SECONDS = 300
 
 
-def install(model_class: type) -> None:
-    models = dict.fromkeys(ARCHITECTURES, model_class)
+def install(text_class: type, image_class: type) -> None:
+    models = dict.fromkeys(ARCHITECTURES, text_class) | dict.fromkeys(WITH_IMAGES, image_class)
     seams.MODELS.resolve().update(models)
     register_resolution_hook("handle_missing_default_values")(functools.partial(_resolve, models))
     seams.wrap_unless_handed_over(seams.LAUNCH, _lower_context_in_front_end)
@@ -39,17 +40,22 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
     asked = model_config.asked_quantisation(server_args.quantization)
     online = online_quantisation.requested(asked, flags.extras(server_args).online_config)
     if online:
-        model_config.pass_on_online_config(server_args, online)
+        model_config.pass_on(server_args, quantisation.ONLINE_FIELD, online)
+    if not on_gpu():
+        _set_cpu_defaults(server_args)
+    stock_step(server_args)
+    resolved, whole = seams.RESOLVED.resolve()(server_args), _stock_config(server_args)
+    with_tower = not resolved.language_model_only and images.can_serve(
+        whole.to_dict(), resolved.model_path, resolved.revision, _towers_lack(whole)
+    )
     if on_gpu():
-        stock_step(server_args)
-        if _hands_over(server_args, quantises=bool(online)):
+        if _hands_over(server_args, whole, with_tower, quantises=bool(online)):
             for architecture in models:  # SGLang loads its own when it finds none.
                 del seams.MODELS.resolve()[architecture]
             return
         _set_gpu_defaults(server_args)
-    else:
-        _set_cpu_defaults(server_args)
-        stock_step(server_args)
+    if with_tower:
+        model_config.pass_on(server_args, TAKES_IMAGES, True)
     _set_variables()
     refusals.check_flags(server_args)
     served = seams.MODEL_CONFIG.resolve()(server_args)
@@ -70,19 +76,30 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
         check_tokenizer(tokenizer)
 
 
-def _hands_over(server_args: Any, quantises: bool) -> bool:
+def _stock_config(server_args: Any) -> Any:
     """Reads the config apart from SGLang, which would keep what our hooks had made of it."""
     resolved = seams.RESOLVED.resolve()(server_args)
-    config = seams.STOCK_PARSE_CONFIG.resolve()(
+    return seams.STOCK_PARSE_CONFIG.resolve()(
         resolved.model_path,
         trust_remote_code=resolved.trust_remote_code,
         revision=resolved.revision,
         model_override_args=json.loads(resolved.json_model_override_args),
         model_config_parser=resolved.model_config_parser,
     )
+
+
+def _towers_lack(config: Any) -> str | None:
+    tower: Any = getattr(config, "vision_config", None)
+    if getattr(tower, "model_type", "") == "pixtral" and tower.hidden_act != "silu":
+        return f"SGLang's tower would take its hidden_act, {tower.hidden_act}, for silu"
+    return None
+
+
+def _hands_over(server_args: Any, config: Any, with_tower: bool, quantises: bool) -> bool:
+    resolved = seams.RESOLVED.resolve()(server_args)
     asked = model_config.asked_quantisation(resolved.quantization)
     may_hand_over = hand_over.instead_of_refusing(config)
-    config = hand_over.served_part(config, resolved.language_model_only)
+    config = hand_over.served_part(config, resolved.language_model_only or with_tower)
     refused = _refusal_of(server_args, config) if may_hand_over else None
     if quantises:
         hand_over.require_ours_to_quantise(config, asked)
@@ -95,7 +112,7 @@ def _refusal_of(server_args: Any, config: Any) -> str | None:
         refusals.check_flags(server_args)
         flags.TABLE.refuse_unknown(flags.given(server_args))
         if hand_over.is_ours(config):
-            parallelism.check(server_args, config)
+            refusals.check_for_config(server_args, config)
             speculation.check_flags(server_args)
             speculation.asked_of(seams.RESOLVED.resolve()(server_args), config.to_dict())
     except AtomError as refusal:

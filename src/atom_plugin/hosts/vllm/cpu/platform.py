@@ -77,6 +77,10 @@ class AtomPlatform(CpuPlatform):
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = _BLOCK_SIZE
+        if vllm_config.model_config and vllm_config.model_config.is_hybrid:
+            from atom_plugin.hosts.vllm.model.attention import AtomAttentionBackend
+
+            cls._align_hybrid_block_size(vllm_config, AtomAttentionBackend)
 
     @classmethod
     def get_attn_backend_cls(

@@ -112,6 +112,28 @@ def _prepare_positions(
 
 
 @_replaces(
+    "prepare_mrope_positions",
+    "positions prefill_positions prefill_delta idx_mapping query_start_loc prefill_lens",
+)
+def _prepare_rope_positions(
+    out: Array,
+    of_prompts: Array,
+    offsets: Array,
+    requests: Array,
+    starts: Array,
+    prefill_len: Array,
+    computed: Array,
+) -> None:
+    """A prompt's are stored for each axis. A generated token's are its own, plus an offset."""
+    owners, positions = _token_requests(requests, starts), _token_positions(
+        requests, starts, computed
+    )
+    stored = of_prompts.reshape(len(offsets), len(out), -1)[owners, :, positions].T
+    in_prompt = positions < prefill_len[owners]
+    out[:, : starts[-1]] = np.where(in_prompt, stored, positions + offsets[owners])
+
+
+@_replaces(
     "combine_sampled_and_draft_tokens",
     "input_ids idx_mapping last_sampled_tokens query_start_loc seq_lens prefill_len",
 )

@@ -36,14 +36,19 @@ class SteadyRunner(StandaloneCPUModelRunner):
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         step, req_ids = scheduler_output, scheduler_output.scheduled_cached_reqs.req_ids
-        if step.total_num_scheduled_tokens != len(req_ids) or any(_other_fields(step)):
+        has_new_blocks = any(step.scheduled_cached_reqs.new_block_ids)
+        if (
+            step.total_num_scheduled_tokens != len(req_ids)
+            or any(_other_fields(step))
+            or (has_new_blocks and self.model_config.is_hybrid)
+        ):
             self._run = None
         elif self._run is None or self._run.req_ids != req_ids:
             self._run = self._start_run(step.scheduled_cached_reqs)
         if self._run is None:
             return super().execute_model(step, *args, **kwargs)
         self.update_requests(step)
-        tokens = self._run.advance(any(step.scheduled_cached_reqs.new_block_ids))
+        tokens = self._run.advance(has_new_blocks)
         self._output = ModelRunnerOutput(req_ids=list(req_ids), sampled_token_ids=tokens)
         return None
 
@@ -80,7 +85,8 @@ class SteadyRunner(StandaloneCPUModelRunner):
     @functools.cached_property
     def _steady(self) -> SteadyDecode:
         model = self.model
-        plans = {model.caches[name].layer_name: s.binding[1] for name, s in model.state.items()}
+        states = {**model.state, **model.decoder.recurrent_state}
+        plans = {model.caches[name].layer_name: s.binding[1] for name, s in states.items()}
         groups = [
             Group(list({plans[name] for name in group.layer_names}), table.shape[1])
             for group, table in zip(
@@ -105,6 +111,8 @@ class _Run:
         step.top_p[:] = asked.top_p_np[requests]
         step.min_p[:] = asked.min_p_np[requests]
         step.seeds[:] = asked.seeds_np[requests]
+        if rope := runner.model_state.rope_state:
+            step.rope_offsets[:] = rope.prefill_delta.numpy()[requests]
         self._has_tables = False
 
         # An element of a memoryview costs less than any call into numpy.

@@ -19,6 +19,7 @@ from atom_plugin.hosts.vllm.cpu import runner_ops, sampler  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.platform import sizes_own_cache  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.speculating_runner import SpeculatingRunner  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.steady_runner import SteadyRunner  # noqa: E402
+from atom_plugin.hosts.vllm.model import classes  # noqa: E402
 from atom_plugin.hosts.vllm.model.verification import verify_and_announce  # noqa: E402
 from atom_plugin.hosts.vllm.startup import parallelism  # noqa: E402
 
@@ -48,6 +49,7 @@ class AtomWorker(CPUWorker):
 
     @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        classes.register_with_tower(self.model_config.hf_config)
         super().load_model(*args, **kwargs)
         loading.set_torch_threads(self.get_model())
 

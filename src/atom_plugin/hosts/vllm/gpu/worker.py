@@ -8,6 +8,7 @@ from atom_plugin.hosts import stopping
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST, seams
 from atom_plugin.hosts.vllm.gpu import speculator
+from atom_plugin.hosts.vllm.model import classes
 from atom_plugin.hosts.vllm.model.verification import check_caches, verify_and_announce
 
 SEAMS = (
@@ -27,6 +28,7 @@ speculator.CHOICE.wrap(speculator.choose)
 class AtomGpuWorker(Worker):
     @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        classes.register_with_tower(self.model_config.hf_config)
         runner = self.model_runner
         runner.use_aux_hidden_state_outputs = False
         super().load_model(*args, **kwargs)

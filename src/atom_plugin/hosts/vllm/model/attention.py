@@ -4,7 +4,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+)
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from atom_plugin.contract import AttentionSpec, Batch, KVCache, Limits
@@ -16,7 +21,10 @@ from atom_plugin.kernels.interface import CacheWriter, Plan
 def limits_of(config: Any) -> Limits:
     scheduler = config.scheduler_config
     return Limits(
-        scheduler.max_num_batched_tokens, scheduler.max_num_seqs, config.model_config.max_model_len
+        scheduler.max_num_batched_tokens,
+        scheduler.max_num_seqs,
+        config.model_config.max_model_len,
+        config.num_speculative_tokens,
     )
 
 
@@ -56,7 +64,7 @@ class PlanBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
-        self._plan: Plan = layer.impl.kernel.new_plan(limits_of(vllm_config))
+        self._plan: Plan = getattr(layer, "impl", layer).kernel.new_plan(limits_of(vllm_config))
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **kwargs: Any) -> Plan:
         step = common_attn_metadata
@@ -73,6 +81,22 @@ class PlanBuilder(AttentionMetadataBuilder):
             )
         )
         return self._plan
+
+
+class GraphPlanBuilder(PlanBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+
+class AtomStateBackend(AtomAttentionBackend):
+    """For recurrent layers."""
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_builder_cls() -> type[PlanBuilder]:
+        return GraphPlanBuilder
 
 
 class AtomAttention(AttentionImpl):

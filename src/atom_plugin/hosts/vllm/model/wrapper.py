@@ -13,12 +13,13 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.sequence import IntermediateTensors
 
-from atom_plugin.contract import KVCache
+from atom_plugin.contract import KVCache, RecurrentCache
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.hf_config import fields_of
 from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.kernels.interface import Plan
-from atom_plugin.layers.state import PagedKV
+from atom_plugin.layers.state import PagedKV, RecurrentState
+from atom_plugin.models.config_file import takes_images
 from atom_plugin.models.loading import Source
 from atom_plugin.speculation.drafter import PREFIX
 
@@ -35,18 +36,23 @@ class AtomModel(HostedModel):
     supports_pp = True
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        self.build(vllm_config, prefix)
+
+    def build(self, vllm_config: Any, prefix: str) -> Source:
         from vllm.distributed import get_ep_group, get_pp_group, get_tp_group
         from vllm.model_executor.layers.attention import Attention
 
         from atom_plugin.hosts.vllm.model.attention import limits_of
+        from atom_plugin.hosts.vllm.model.recurrent import StateLayer
         from atom_plugin.hosts.vllm.startup import connectors, parallelism
         from atom_plugin.hosts.vllm.startup.speculation import asked_of
 
-        super().__init__()
         config = vllm_config.model_config
         cache_dir = vllm_config.load_config.download_dir
+        source = Source.at(config.model, served_fields(config), config.revision, cache_dir)
         self.load(
-            Source.at(config.model, served_fields(config), config.revision, cache_dir),
+            source,
             config.dtype,
             vllm_config.cache_config.cache_dtype,
             limits_of(vllm_config),
@@ -54,6 +60,7 @@ class AtomModel(HostedModel):
             parallelism.stage_layers(vllm_config)[get_pp_group().rank_in_group],
             asked_of(vllm_config),
             cache_dir,
+            takes_images(config.hf_config),
         )
         # These are never run. They tell vLLM what KV memory we need, and receive it.
         self.caches: dict[str, Any] = {}
@@ -69,13 +76,22 @@ class AtomModel(HostedModel):
                 head_size_v=spec.cached_dim - spec.head_dim,
                 per_layer_sliding_window=window,
                 prefix=f"{prefix}.{name}.attn".removeprefix("."),
+                attn_backend=self._attention_backend(),
                 kernel=state.kernel,
             )
             self.caches[name].kv_cache_torch_dtype = spec.cache_dtype
+        for name, recurrent in self.decoder.recurrent_state.items():
+            layer_name = f"{prefix}.{name}".removeprefix(".")
+            self.caches[name] = StateLayer(recurrent, layer_name, vllm_config)
         self.attention = torch.nn.ModuleList(self.caches.values())  # where vLLM looks for them
         self._loaded = self._bound = False
         self._has_connector = vllm_config.kv_transfer_config is not None
         self._is_transferred = connectors.leaves_the_server(vllm_config)
+        return source
+
+    def _attention_backend(self) -> type | None:
+        """None is the platform's."""
+        return None
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """We have read the checkpoint ourselves, so vLLM's lazy stream is never started."""
@@ -96,15 +112,19 @@ class AtomModel(HostedModel):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None,
         positions: Tensor,
         intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor | IntermediateTensors:
         step = get_forward_context()
         replicas = step.dp_metadata.num_tokens_across_dp_cpu.tolist() if step.dp_metadata else ()
-        inputs = input_ids if intermediate_tensors is None else intermediate_tensors.tensors
-        with self._bound_for(step.attn_metadata, len(positions)), self._transferring(step):
+        inputs: Any = input_ids if inputs_embeds is None else inputs_embeds
+        if intermediate_tensors is not None:
+            inputs = intermediate_tensors.tensors
+        self.decoder.set_rope_positions(positions)
+        with self._bound_for(step.attn_metadata, positions.shape[-1]), self._transferring(step):
             hidden = self.decoder.forward(inputs, replicas)
         if self.decoder.is_last:
             return hidden
@@ -122,7 +142,7 @@ class AtomModel(HostedModel):
     @contextlib.contextmanager
     def _bound_for(self, plans: Any, tokens: int) -> Iterator[None]:
         if not self._bound:
-            self.bind(self._memory_of)
+            self._bind_memory()
             self._bound = True
         yield
 
@@ -139,6 +159,14 @@ class AtomModel(HostedModel):
         for layer in self.attention:
             name = layer.layer_name
             connector.save_kv_layer(name, layer.kv_cache, step.attn_metadata[name])
+
+    def _bind_memory(self) -> None:
+        self.bind(self._memory_of)
+        self.decoder.bind_recurrent(self._slots_of)
+
+    def _slots_of(self, name: str, _state: RecurrentState) -> tuple[RecurrentCache, Plan]:
+        layer = self.caches[name]
+        return layer.cache, get_forward_context().attn_metadata[layer.layer_name]
 
     def _cache_of(self, name: str, state: PagedKV) -> KVCache:
         cache = KVCache.within(self.caches[name].kv_cache, state.spec)

@@ -54,7 +54,7 @@ def _checking(process_inputs: Callable[..., Any]) -> Callable[..., Any]:
             names = ("request_id", "session_id", "cache_salt", "priority")
             checks.check_encodable({name: getattr(request, name) for name in names})
             if request.sampling_params is not None:
-                _check_sampling(request.sampling_params, processor.model_config.max_model_len)
+                _check_sampling(request.sampling_params, processor.model_config)
                 extras = request.sampling_params.extra_args or {}
                 kv_transfer.check(processor.vllm_config, extras.get("kv_transfer_params"))
         except checks.BadRequest as fault:
@@ -64,9 +64,12 @@ def _checking(process_inputs: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _check_sampling(params: SamplingParams, context: int) -> None:
+def _check_sampling(params: SamplingParams, model: Any) -> None:
     """`params` is the engine's own copy, and already has the model's end-of-sequence ids."""
     checks.clamp_sampling(params)
+    context, stops = model.max_model_len, params.all_stop_token_ids
+    # A tokenizer may add one that the model lacks, and min_tokens would make an index of it.
+    stops -= {token for token in stops if token >= model.get_vocab_size()}
     if params.seed is not None:
         params.seed = checks.seed_for_samples(params.seed, params.n)
     params.max_tokens = min(params.max_tokens, context)

@@ -67,6 +67,7 @@ TABLE = FlagTable(
             enable_ep_weight_filter
         """,
         NoEffect.EXPERTS: "expert_placement_strategy",
+        NoEffect.STATE: "mamba_*dtype mamba_*backend mamba_ssu_algorithm *mamba_cache_*round*",
     },
 )
 # vLLM still takes a graph's sizes, and options that we refuse, from these.

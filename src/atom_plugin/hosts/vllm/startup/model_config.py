@@ -12,6 +12,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts import (
     hand_over,
     hf_config,
+    images,
     online_quantisation,
     quantisation,
     report,
@@ -22,10 +23,10 @@ from atom_plugin.hosts.vllm.startup import flags, parallelism, refusals, specula
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.config_file import architecture_of, read_raw
 from atom_plugin.models.config_values import check_values
-from atom_plugin.models.registry import ARCHITECTURES, DRAFT_HEADS
+from atom_plugin.models.registry import ARCHITECTURES, DRAFT_HEADS, WITH_IMAGES
 from atom_plugin.weights.tokenizer_files import check_tokenizer
 
-_OUR_NAMES = (*ARCHITECTURES, *DRAFT_HEADS)
+_OUR_NAMES = (*ARCHITECTURES, *DRAFT_HEADS, *WITH_IMAGES)
 
 
 class ModelClaim:
@@ -34,8 +35,10 @@ class ModelClaim:
     Even then it may be built of one of our architectures, or have one as its draft.
     """
 
-    def __init__(self, model_class: type) -> None:
-        self._model_class = model_class
+    def __init__(
+        self, register: Callable[[], None], register_with_tower: Callable[[Any], None]
+    ) -> None:
+        self._register_ours, self._register_with_tower = register, register_with_tower
         models = ModelRegistry.models
         self._stock = {name: models[name] for name in _OUR_NAMES if name in models}
         self._undecided: Any = None  # the EngineArgs, until their model's config has been read
@@ -51,10 +54,6 @@ class ModelClaim:
         seams.SPECULATIVE_ARGUMENTS.wrap(_review_speculation)
         seams.DRAFT_VOCABULARY.wrap(_only_if_handed_over)
         seams.CPU_VETO.wrap(_allow_speculation)
-
-    def _register_ours(self) -> None:
-        for architecture in _OUR_NAMES:
-            ModelRegistry.register_model(architecture, self._model_class)
 
     def _create_engine_config(
         self, create: Callable[..., Any], args: Any, *more: Any, **named: Any
@@ -92,6 +91,7 @@ class ModelClaim:
             flags.review(args, ours)
             if ours:
                 parallelism.free_replicas(args, model)
+                speculation.turn_off_prefix_caching(args, model.hf_config)
             if not ours and model.runner_type == "generate":
                 report.warn_of_fallback(model.architecture)
             if ours and not model.skip_tokenizer_init and Path(model.tokenizer).is_dir():
@@ -102,7 +102,11 @@ class ModelClaim:
         engine_args, self._undecided = self._undecided, None
         if engine_args is not None:
             unschedulable = refusals.unschedulable(engine_args, model)
-            config = hand_over.served_part(model.hf_config, engine_args.language_model_only)
+            whole, text_only = model.hf_config, engine_args.language_model_only
+            with_tower = not text_only and images.can_serve(
+                whole.to_dict(), model.model, model.revision
+            )
+            config = hand_over.served_part(whole, text_only or with_tower)
             online_config = flags.online_config(engine_args)
             online = online_quantisation.requested(model.quantization, online_config)
             if online:
@@ -111,12 +115,16 @@ class ModelClaim:
             if hand_over.if_needed(config, model.quantization, unschedulable, self._refused):
                 ModelRegistry.models.update(self._stock)
             else:
-                if config is not model.hf_config:
-                    report.warn_of_text_part(model.hf_config.architectures[0])
+                if config is not whole:
                     model.hf_config = model.hf_text_config = config
                 _mend(model, engine_args.hf_overrides)
                 if online:
                     setattr(model.hf_config, quantisation.ONLINE_FIELD, online)
+                if with_tower:
+                    model.hf_config = images.around(whole, config)
+                    self._register_with_tower(whole)
+                elif config is not whole:
+                    report.warn_of_text_part(whole.architectures[0])
         if activation.mode() == "full" and model.runner == "draft":  # We read it for ourselves.
             quantisation.hide(model.hf_config, None)
             model.quantization = None

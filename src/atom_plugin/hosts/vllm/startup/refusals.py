@@ -6,10 +6,11 @@ from typing import Any
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import spelt
-from atom_plugin.hosts.hand_over import is_ours
+from atom_plugin.hosts.hand_over import is_our_hybrid, is_ours
 from atom_plugin.hosts.loading import FP8_CACHES
 from atom_plugin.hosts.vllm import SCHEDULER
 from atom_plugin.hosts.vllm.startup import connectors, parallelism
+from atom_plugin.models.config_file import takes_images
 
 
 def check_config(config: Any) -> None:
@@ -88,9 +89,16 @@ def _of_model(config: Any) -> Mapping[Feature, object]:
         Feature.QUANTISATION: _flags(quantization_config=ours and model.quantization_config),
         Feature.POOLING: model.runner_type != "generate"
         and (_flags(runner=model.runner != "auto", convert=model.convert != "auto") or True),
-        Feature.MULTIMODAL: model.is_multimodal_model,
+        Feature.MULTIMODAL: model.is_multimodal_model and not ours,
+        Feature.TOWER_OPTIONS: takes_images(model.hf_config)
+        and _flags(
+            mm_encoder_only=model.multimodal_config.mm_encoder_only,
+            video_pruning_rate=model.multimodal_config.video_pruning_rate,
+        ),
         Feature.ENCODER: model.is_encoder_decoder,
-        Feature.RECURRENT_STATE: model.has_inner_state or model.is_hybrid,
+        Feature.RECURRENT_STATE: (model.has_inner_state or model.is_hybrid) and not ours,
+        Feature.STATE_LAYOUT: is_our_hybrid(model.hf_config)
+        and _flags(use_replayssm=config.cache_config.use_replayssm),
         Feature.LATENT_ATTENTION: model.use_mla and not ours,
         Feature.ATTENTION_VARIANT: bool(model.attention_chunk_size or model.rswa_window),
         Feature.MODEL_IMPLEMENTATION: _flags(

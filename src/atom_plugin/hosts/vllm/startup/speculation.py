@@ -6,8 +6,10 @@ from typing import Any
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import speculation
 from atom_plugin.hosts.flags import NoEffect, log_no_effect
+from atom_plugin.hosts.hand_over import is_our_hybrid
 from atom_plugin.hosts.hf_config import fields_of
 from atom_plugin.log import logger
+from atom_plugin.models.config_file import served_text
 from atom_plugin.speculation.config import Method, Speculation
 
 _FLAG = "--speculative-config"
@@ -70,7 +72,7 @@ def check_options(given: dict[str, Any]) -> None:
 def check_mtp(given: dict[str, Any], target_config: Any) -> None:
     """vLLM would divide by the number of MTP layers."""
     is_own_layer = "mtp" in str(given.get("method")) and not given.get("model")
-    if is_own_layer and getattr(target_config, "num_nextn_predict_layers", None) == 0:
+    if is_own_layer and getattr(served_text(target_config), "num_nextn_predict_layers", None) == 0:
         raise AtomError("config.json declares no MTP layer", f"choose another method in {_FLAG}")
 
 
@@ -84,6 +86,18 @@ def check(config: Any) -> None:
         if getattr(model, flag):
             name = flag.replace("_", "-")
             raise AtomError(f"--{name} cannot be combined with {_FLAG}", "drop one of them")
+
+
+def turn_off_prefix_caching(args: Any, hf_config: Any) -> None:
+    """Of a hybrid. vLLM would cache a state for a block's end that rejected drafts ran past."""
+    if not (args.speculative_config and is_our_hybrid(hf_config)):
+        return
+    if args.enable_prefix_caching:
+        cause = f"with recurrent state, --enable-prefix-caching cannot be combined with {_FLAG}"
+        raise AtomError(cause, "drop one of them")
+    if args.enable_prefix_caching is None:
+        args.enable_prefix_caching = False
+        logger.info("atom: with speculation and recurrent state, prefix caching is off")
 
 
 def default_to_sync(config: Any) -> None:

@@ -11,7 +11,7 @@ enum {
     PACK, EMBED, LINEAR, HEAD_LINEAR, NORM, ROUTE, EXPERTS,
     ROTATE_AND_CACHE, ATTEND, SELECT, LOG_SOFTMAX, SAMPLE,
     COPY, SCALE_BY_POSITION, JOIN_RANKS, ALL_REDUCE, ALL_GATHER, NORM_ACROSS_RANKS,
-    PIN_THREADS, PLACE_MEMORY, OPS
+    PIN_THREADS, PLACE_MEMORY, DELTA_NET, SIGMOID_GATE, MULTI_AXIS_ROPE, OPS
 };
 
 // Weights are packed in panels of PANEL outputs, each one stream over all the inputs.
@@ -20,6 +20,7 @@ enum { PANEL = 16, UNIT = 2 * PANEL, CHUNK = 32 };
 // A quantised panel is cut into spans of inputs, each led by its outputs' scales.
 enum { MAX_SPAN = 256 };  // so that a span's integer sums fit in 32 bits
 enum { MAX_HEAD_DIM = 576, MAX_INDEX_HEADS = 128, MAX_EXPERTS = 1024, NO_TOKEN = -1 };
+enum { MAX_KEY_DIM = 256, MAX_CONV_WIDTH = 16, PADDING_SLOT = 0, ROPE_AXES = 3 };
 
 typedef struct {
     char *data;
@@ -141,6 +142,30 @@ typedef struct {
     i64 tokens;
     Rows q, weights, selected;
 } Select;
+
+typedef struct {
+    i64 dtype, key_heads, value_heads, key_dim, value_dim, conv_width, max_drafts;
+    const float *conv_weight, *decay_rate, *dt_bias, *gain;
+    double eps, l2_eps;
+    i64 slots, block_size;
+    Rows states, inputs, drafts, lengths;  // fp32, a row for each slot
+    const Step *step;
+    i64 tokens;
+    Rows x, out;
+} DeltaNet;
+
+typedef struct {
+    i64 dtype, tokens, width, gates;  // one gate for a token, or one for each feature
+    Rows x, gate;
+} SigmoidGate;
+
+typedef struct {
+    i64 dtype, tokens, heads, kv_heads, head_dim;
+    Rows q, k, positions;  // ROPE_AXES int64 positions for each token
+    const float *angles;
+    const int32_t *axes;  // of each frequency
+    i64 angle_rows, angle_width;
+} MultiAxisRope;
 
 typedef struct {
     i64 rows, width;

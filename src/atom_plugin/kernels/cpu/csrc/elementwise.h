@@ -1,4 +1,4 @@
-// Copying, adding and scaling rows. They are ops so that a replay never has to return to Python.
+// Copying, adding, scaling and gating rows. They are ops so that a replay never returns to Python.
 #pragma once
 #include "convert.h"
 
@@ -43,5 +43,25 @@ static Error scale_by_position(const void *arguments) {
         if (position < 0 || position >= call->positions) return "a position has no scale";
     }
     for_row_groups(scale_rows_by_position, call, call->tokens);
+    return NULL;
+}
+
+static void gate_rows(const void *job, i64 task) {
+    const SigmoidGate *call = job;
+    const i64 dtype = call->dtype, width = call->width;
+    const Range tokens = row_group(call->tokens, task);
+    for (i64 t = tokens.first; t < tokens.end; t++) {
+        char *x = row(call->x, t), *gates = row(call->gate, t);
+        const vec first = splat(get(dtype, gates, 0, 1)[0]);
+        for (i64 i = 0; i < width; i += LANES) {
+            const vec gate = call->gates == 1 ? first : get(dtype, gates, i, width);
+            put(dtype, x, i, width, get(dtype, x, i, width) / (1 + exponential(-gate)));
+        }
+    }
+}
+
+static Error sigmoid_gate(const void *arguments) {
+    const SigmoidGate *call = arguments;
+    for_row_groups(gate_rows, call, call->tokens);
     return NULL;
 }

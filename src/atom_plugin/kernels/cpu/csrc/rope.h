@@ -62,3 +62,31 @@ static Error rotate_and_cache(const void *arguments) {
     for_row_groups(rotate_rows, call, step->tokens);
     return NULL;
 }
+
+static void rotate_rows_by_axis(const void *job, i64 task) {
+    const MultiAxisRope *call = job;
+    const i64 head_bytes = call->head_dim * size_of(call->dtype), half = call->angle_width / 2;
+    float angles[MAX_HEAD_DIM];
+    Range tokens = row_group(call->tokens, task);
+    for (i64 t = tokens.first; t < tokens.end; t++) {
+        const i64 *positions = (const i64 *)row(call->positions, t);
+        for (i64 i = 0; i < call->angle_width; i++)
+            angles[i] = call->angles[positions[call->axes[i % half]] * call->angle_width + i];
+        for (i64 head = 0; head < call->heads; head++)
+            rotate_head(call->dtype, row(call->q, t) + head * head_bytes, angles, half);
+        for (i64 head = 0; head < call->kv_heads; head++)
+            rotate_head(call->dtype, row(call->k, t) + head * head_bytes, angles, half);
+    }
+}
+
+static Error multi_axis_rope(const void *arguments) {
+    const MultiAxisRope *call = arguments;
+    for (i64 t = 0; t < call->tokens; t++)
+        for (int axis = 0; axis < ROPE_AXES; axis++) {
+            const i64 position = ((const i64 *)row(call->positions, t))[axis];
+            if (position < 0 || position >= call->angle_rows)
+                return "a position is outside the rotary table";
+        }
+    for_row_groups(rotate_rows_by_axis, call, call->tokens);
+    return NULL;
+}

@@ -49,6 +49,9 @@ i64 atom_size_of(i64 op) {
         [NORM_ACROSS_RANKS] = sizeof(NormAcrossRanks),
         [PIN_THREADS] = sizeof(PinThreads),
         [PLACE_MEMORY] = sizeof(PlaceMemory),
+        [DELTA_NET] = sizeof(DeltaNet),
+        [SIGMOID_GATE] = sizeof(SigmoidGate),
+        [MULTI_AXIS_ROPE] = sizeof(MultiAxisRope),
         [OPS] = sizeof(Step),
     };
     return 0 <= op && op <= OPS ? sizes[op] : 0;

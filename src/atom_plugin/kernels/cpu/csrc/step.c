@@ -22,14 +22,18 @@ static bool was_checked(Checked wanted) {
     return false;
 }
 
-static Error check_sequence(const Layer *layer, i64 s, i64 rows, i64 window) {
-    const Step *step = layer->step;
-    const Sequence sequence = sequence_at(step, s);
+Error check_query(Sequence sequence, i64 rows) {
     if (sequence.first_token < 0 || sequence.tokens < 0 ||
         sequence.first_token + sequence.tokens > rows)
         return "a query is outside q";
-    if (!sequence.tokens) return NULL;
-    if (sequence.cached < 0) return "a sequence is shorter than its query";
+    return sequence.tokens && sequence.cached < 0 ? "a sequence is shorter than its query" : NULL;
+}
+
+static Error check_sequence(const Layer *layer, i64 s, i64 rows, i64 window) {
+    const Step *step = layer->step;
+    const Sequence sequence = sequence_at(step, s);
+    Error error = check_query(sequence, rows);
+    if (error || !sequence.tokens) return error;
     if (sequence.cached + sequence.tokens > step->table_width * layer->block_size)
         return "a sequence is longer than its block table";
 

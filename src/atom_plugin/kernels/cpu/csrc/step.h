@@ -11,6 +11,7 @@ INLINE Sequence sequence_at(const Step *step, i64 s) {
     return (Sequence){first, tokens, at(step->seq_lens, s) - tokens};
 }
 
+Error check_query(Sequence sequence, i64 rows);
 // Checks the sequences against a q of `rows`, and each block in which a token may see a key.
 // `window` is how many keys that is, or 0 for all.
 Error check_step(const Layer *layer, i64 rows, i64 window);

@@ -30,6 +30,7 @@ PRAGMA(GCC target(TARGET))
 
 #include "all_reduce.h"
 #include "attend.h"
+#include "delta_net.h"
 #include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
@@ -66,4 +67,7 @@ const Op TIER[OPS] = {
     [NORM_ACROSS_RANKS] = norm_across_ranks,
     [PIN_THREADS] = pin_threads,
     [PLACE_MEMORY] = place_memory,
+    [DELTA_NET] = delta_net,
+    [SIGMOID_GATE] = sigmoid_gate,
+    [MULTI_AXIS_ROPE] = multi_axis_rope,
 };
