@@ -13,13 +13,14 @@ MISLEADING = ("Traceback", "disabled by user settings", "degraded performance", 
 
 
 def test_the_active_line_says_what_is_served(server):
-    assert list(server.active.items())[-6:] == [
+    assert list(server.active.items())[-10:] == [
         ("dtype", "bfloat16"),
         ("weights", "bfloat16"),
         ("kv_dtype", "bfloat16"),
         ("ranks", "1"),
         ("threads", str(machine.usable_cores())),
         ("speculation", "none"),
+        *((division, "1") for division in ("stages", "replicas", "expert_ranks", "nodes")),
     ]
 
 

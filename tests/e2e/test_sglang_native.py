@@ -124,7 +124,7 @@ def test_ollama_takes_a_seed(server):
     [
         ("/generate", {"input_ids": [5, -1]}, "out of vocabulary"),
         ("/generate", {"text": "a", "return_logprob": True, "top_logprobs_num": 10**6}, "top_logp"),
-        ("/generate", {"input_ids": [10**6], "image_data": "a"}, "out of vocabulary"),
+        ("/generate", {"input_ids": [10**6], "image_data": "a"}, "takes no image"),
         ("/generate", {"text": "a", "custom_labels": {"a": "b"}}, "custom_labels"),
         ("/generate", {"text": "a", "token_indices_to_pool": [0]}, "token_indices_to_pool"),
         ("/generate", {"text": "a", "sampling_params": {"n": 2**40}}, "n must be"),

@@ -35,6 +35,7 @@ def test_every_op_has_an_error_and_a_time(table, monkeypatch, name):
         "experts",
         "rotary",
         "attention",
+        "delta_net",
         "log_softmax",
     }
     assert {row[0] for row in rows} == ops

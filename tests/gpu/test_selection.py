@@ -1,6 +1,7 @@
 """Which back end gets each op, and the self-check that decides it."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -82,6 +83,9 @@ class Wrong(TritonBackend):
         return super().attention(
             AttentionSpec(**vars(spec) | {"sliding_window": spec.sliding_window + 1})
         )
+
+    def delta_net(self, spec, weights):
+        return super().delta_net(spec, replace(weights, dt_bias=weights.dt_bias + 1))
 
     def sampler(self):
         sampler = BatchedSampler()
