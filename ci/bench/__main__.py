@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 from ci.bench import (
+    adapters,
+    embeddings,
     hybrid,
     memory,
     perplexity,
@@ -36,6 +38,8 @@ ALONE = {
     "roofline": lambda args, wanted: roofline.main(args.rounds or 5),
     "roofline-1.7b": lambda args, wanted: roofline.formats(LARGE, args.rounds or 3, wanted),
     "roofline-hybrid": lambda args, wanted: hybrid.main(args.rounds or 5),
+    "lora": lambda args, wanted: adapters.main(args.rounds or 5),
+    "embeddings": lambda args, wanted: embeddings.main(args.rounds or 3, args.lean),
     "perplexity": lambda args, wanted: perplexity.main([MEDIUM, LARGE], wanted),
     "formats": lambda args, wanted: perplexity.at_load(SMOLLM),
     "memory": lambda args, wanted: memory.main(),

@@ -23,13 +23,18 @@ class Workload:
     vocabulary: int = field(default=40_000, repr=False)  # Its prompts' tokens are below this.
 
     def run(self, server, model, seed):
-        """Each client streams one request after another. Equal seeds give equal prompts."""
+        """Each client streams one request after another. Equal seeds give equal prompts.
+
+        The clients divide a list of models among them.
+        """
+        models = model if isinstance(model, list) else [model]
 
         def client(number):
             tokens = random.Random(f"{self} {seed * (self.scored != 'decode')} {number}")
             for _ in range(self.requests_each):
                 prompt = tokens.choices(range(100, self.vocabulary), k=self.tokens_in)
-                body = {"model": model, "prompt": prompt, "max_tokens": self.tokens_out}
+                body = {"model": models[number % len(models)], "prompt": prompt}
+                body["max_tokens"] = self.tokens_out
                 body |= {"temperature": 0, "ignore_eos": True}
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
                 with http.stream("POST", "/v1/completions", json=body) as reply:
@@ -62,6 +67,25 @@ class Workload:
         return self.clients * self.requests_each * self.tokens_out / (ended - started)
 
 
+@dataclass(frozen=True)
+class Embedding(Workload):
+    """One request for `requests_each` texts. It scores their tokens."""
+
+    def run(self, server, model, seed):
+        tokens = random.Random(f"{self} {seed}")
+        texts = [
+            tokens.choices(range(100, self.vocabulary), k=self.tokens_in)
+            for _ in range(self.requests_each)
+        ]
+        body, started = {"model": model, "input": texts}, time.perf_counter()
+        reply = httpx.post(f"{server.url}/v1/embeddings", json=body, timeout=1200, trust_env=False)
+        seconds = time.perf_counter() - started
+        if reply.is_error or len(reply.json()["data"]) != len(texts):
+            sys.exit(f"{server.name} did not embed every text: {reply.text[:500]}")
+        return len(texts) * self.tokens_in / seconds
+
+
+TEXTS = Embedding("64 texts of 256", 1, 256, 0, 64)
 ONE = Workload("1 client", 1, 128, 128, 2)
 SIXTEEN = Workload("16 clients", 16, 256, 64)
 FIRST_TOKEN = Workload("prompt of 2,048", 1, 2048, 1, scored="prompt")

@@ -21,6 +21,19 @@ class Limits:
     drafts: int = 0  # of one sequence
 
 
+class LoraLimits(NamedTuple):
+    slots: int  # the adapters that one step may have
+    rank: int
+
+
+class LowRank(NamedTuple):
+    """An adapter's update to one projection: scale * b @ a."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    scale: float
+
+
 class ExpandedHead(NamedTuple):
     """The sizes of a head's key, RoPE part included, and of its value, as a latent expands to."""
 

@@ -11,6 +11,7 @@ from tests.e2e.server import ADMIN_KEY, Output, free_port, with_transports
 PREEMPTIONS = "sglang:num_retracted_requests_total"
 RUNNING = "sglang:num_running_reqs"
 RANK_TITLES = ("sglang::scheduler",)
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/load_lora_adapter", "/unload_lora_adapter"
 NETWORK_CONNECTOR = "mooncake_tcp"
 _BOOTSTRAP_PORT = "--disaggregation-bootstrap-port"
 _SMALL_PAGE = 16
@@ -70,6 +71,18 @@ def transfer_options(connector, role, folder):
     return {"args": args, "env": {"PYTHONPATH": with_transports()}}
 
 
+def lora_options(adapters, slots):
+    """The flags and the variables. `adapters` has the folder of each name."""
+    args = "--max-loras-per-batch", str(slots), "--max-lora-rank", "32", "--lora-paths"
+    return (*args, *(f"{name}={folder}" for name, folder in adapters.items())), {}
+
+
+def reload_adapter(server, name, folder):
+    server.http.post(UNLOAD_ADAPTER, json={"lora_name": name}).raise_for_status()
+    body = {"lora_name": name, "lora_path": str(folder)}
+    server.http.post(LOAD_ADAPTER, json=body).raise_for_status()
+
+
 def routing(replica):
     """The headers and the fields of a request for that replica."""
     return {}, {} if replica is None else {"routed_dp_rank": replica}
@@ -108,6 +121,8 @@ def generate(server, prompt, max_tokens, sampling, **body):
     params = {_NATIVE_NAMES.get(name, name): value for name, value in sampling.items()}
     params = {"max_new_tokens": max_tokens, "ignore_eos": True, **params}
     wanted = params.pop("logprobs", 0) is not None
+    if adapter := params.pop("adapter", None):
+        body["lora_path"] = adapter
     body |= routing(params.pop("replica", None))[1]
     reply = _post(server, input_ids=prompt, sampling_params=params, return_logprob=wanted, **body)
     logprobs = [logprob for logprob, *_ in reply["meta_info"].get("output_token_logprobs", ())]

@@ -8,6 +8,7 @@ PREEMPTIONS = "vllm:num_preemptions_total"
 RUNNING = "vllm:num_requests_running"
 RANK_TITLES = "VLLM::Worker", "VLLM::EngineCore"  # An engine with one rank has no worker.
 NETWORK_CONNECTOR = "NixlConnector"
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 _SMALL_BLOCK, _HYBRID_BLOCK = 16, 48
 
 
@@ -65,6 +66,18 @@ def transfer_options(connector, role, folder):
     return {"args": ("--kv-transfer-config", json.dumps(config), *args), "env": env}
 
 
+def lora_options(adapters, slots):
+    """The flags and the variables. `adapters` has the folder of each name."""
+    args = "--enable-lora", "--max-loras", str(slots), "--max-lora-rank", "32", "--lora-modules"
+    args += tuple(f"{name}={folder}" for name, folder in adapters.items())
+    return args, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+
+
+def reload_adapter(server, name, folder):
+    body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}
+    server.http.post(LOAD_ADAPTER, json=body).raise_for_status()
+
+
 def routing(replica):
     """The headers and the fields of a request for that replica."""
     return {} if replica is None else {"X-data-parallel-rank": str(replica)}, {}
@@ -99,6 +112,7 @@ def check_kv_was_transferred(decode):
 def _complete(server, prompt, max_tokens, sampling):
     body = {"model": server.options.model, "prompt": prompt, "max_tokens": max_tokens}
     body |= {"ignore_eos": True, "logprobs": 0, "return_token_ids": True, **sampling}
+    body["model"] = body.pop("adapter", None) or body["model"]
     headers, _ = routing(body.pop("replica", None))
     return server.http.post("/v1/completions", json=body, headers=headers).raise_for_status().json()
 

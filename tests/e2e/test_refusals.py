@@ -22,7 +22,7 @@ def test_a_misspelt_setting():
 
 
 def test_a_refused_flag():
-    assert "LoRA (drop --enable-lora)" in refusal(args=("--enable-lora",))
+    assert "weight offloading (drop --cpu-offload-gb)" in refusal(args=("--cpu-offload-gb", "1"))
 
 
 @pytest.fixture

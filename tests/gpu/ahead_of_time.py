@@ -34,6 +34,7 @@ from atom_plugin.kernels.interface import (
     DeltaNetWeights,
     ExpertChoice,
     ExpertWeights,
+    LoraSpec,
     Projection,
     Routing,
     UpProjections,
@@ -108,6 +109,12 @@ def launch_expanded(gpu, dtype):
             op, 2048, [(0, 48), (4096, 2000)]
         )
         op.run_expanded(out, q_nope, q_rope, weights, latent_cache(spec), plan)
+
+
+def launch_lora(gpu, dtype):
+    out, token_slots = meta(dtype, 2048, 4096), meta(torch.int32, 2048)
+    for rank in (8, 64):
+        TritonBackend(gpu).lora(LoraSpec(4, rank, 4096, 4096, dtype))(out, out, token_slots)
 
 
 def launch_hybrid(gpu, dtype):
@@ -268,6 +275,7 @@ SPECIAL = {
     "quantised": launch_quantised,
     "int4": launch_int4,
     "hybrid": launch_hybrid,
+    "lora": launch_lora,
 }
 
 

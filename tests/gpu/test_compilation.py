@@ -19,6 +19,8 @@ MULTIPLYING = {
     "score_keys",
     "invert",
     "scan",
+    "shrink",
+    "expand",
 }
 PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "gate_and_mul", "route"}
 KERNELS = {
@@ -29,6 +31,7 @@ KERNELS = {
     "quantised": {"round_rows", "quantise", "project", "project_pairs"},
     "int4": {"round_rows", "reorder_rows", "project", "project_pairs"},
     "hybrid": {"prepare", "recur", "finish", "invert", "scan", "sigmoid_gate", "rotate_by_axis"},
+    "lora": {"shrink", "expand"},
 }
 
 

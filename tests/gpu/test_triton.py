@@ -10,8 +10,9 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels.gpu import INTERPRETER, Gpu
+from atom_plugin.kernels.interface import GELU_TANH, SILU
 from atom_plugin.kernels.triton.backend import TritonBackend
-from atom_plugin.kernels.verify import cases, paged_cases
+from atom_plugin.kernels.verify import cases, paged_cases, self_check
 from atom_plugin.quantised import Element, InputQuant
 from tests.kernels.test_delta_net import StatePromises
 from tests.kernels.test_ops import BATCHES, CLAMPED, REFERENCE, Ops, check, random_logits, sampling
@@ -139,3 +140,9 @@ def test_planning_and_sampling_read_nothing_back():
         backend.sampler().sample(logits, how, torch.empty_like(logits))
         with pytest.raises(AssertionError):
             REFERENCE.sampler().sample(logits, how)
+
+
+@pytest.mark.parametrize("dtype, gating", [(torch.float32, SILU), (torch.bfloat16, GELU_TANH)])
+def test_the_activation_alone(dtype, gating):
+    op = TritonBackend(INTERPRETER).activation(dtype, 101, gating)
+    assert self_check.activation(op, INTERPRETER, dtype, 101, gating) <= 0.5

@@ -44,7 +44,7 @@ def test_aiters_all_reduce_is_where_we_look(on_rocm):
     assert on_rocm(Field.fault, field) is None
 
 
-@pytest.mark.parametrize("flags", ["--enable-lora", "--device cpu"])
+@pytest.mark.parametrize("flags", ["--enable-memory-saver", "--device cpu"])
 def test_refusals_hold(on_rocm, llama, flags):
     with pytest.raises(AtomError, match=f"drop {flags}"):
         on_rocm(resolved_flags, llama, flags)

@@ -66,7 +66,6 @@ def test_flags_override_defaults(in_host, llama):
 @pytest.mark.parametrize(
     ("flags", "feature"),
     [
-        ("--enable-lora", Feature.LORA),
         ("--enable-hierarchical-cache", Feature.KV_TRANSFER),
         ("--kv-cache-dtype fp8_e5m2", Feature.KV_DTYPE),
         ("--model-impl transformers", Feature.MODEL_IMPLEMENTATION),

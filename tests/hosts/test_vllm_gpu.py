@@ -76,7 +76,7 @@ def test_eager_mode_captures_nothing(on_rocm, llama):
     assert on_rocm(_resolve, llama, "--enforce-eager")["graphs"] == "NONE"
 
 
-@pytest.mark.parametrize("flag", ["--enable-lora", "--enable-extensible-kv-cache"])
+@pytest.mark.parametrize("flag", ["--enable-prompt-embeds", "--enable-extensible-kv-cache"])
 def test_refusals_hold(on_rocm, llama, flag):
     with pytest.raises(AtomError, match=f"drop {flag}"):
         on_rocm(_resolve, llama, flag)

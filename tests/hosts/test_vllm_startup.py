@@ -41,10 +41,9 @@ def test_defaults_and_the_flags_that_override_them(in_host, llama):
 @pytest.mark.parametrize(
     "flags, feature",
     [
-        ("--enable-lora", "LORA"),
+        ("--enable-lora-embedding-modules --enable-lora", "LORA_TARGETS"),
         ("--enable-dbo", "BATCH_OVERLAP"),
         ("--kv-cache-dtype fp8_e5m2", "KV_DTYPE"),
-        ("--runner pooling", "POOLING"),
         ("--enable-prompt-embeds", "PROMPT_EMBEDDINGS"),
         ("--cpu-offload-gb 1", "WEIGHT_OFFLOAD"),
         ("--load-format dummy", "LOAD_FORMAT"),

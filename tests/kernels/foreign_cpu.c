@@ -43,7 +43,7 @@ static void check(i64 dtype) {
 
     Weights weights = {calloc(160 * 64, 4), dtype, dtype, WIDTH, TOKENS, CHUNK, .scale = 1};
     run(PACK, &(Pack){weights, .source = rows});
-    run(LINEAR, &(Linear){weights, TOKENS, F32, rows, logits});
+    run(LINEAR, &(Linear){weights, TOKENS, F32, .x = rows, .out = logits});
     EACH(t, TOKENS) EACH(u, TOKENS) {
         int sum = 0;
         EACH(f, WIDTH) sum += plain[t][f] * plain[u][f];
@@ -55,7 +55,7 @@ static void check(i64 dtype) {
     static float coded[TOKENS][TOKENS], unit = 1;
     weights = (Weights){calloc(160, 68), dtype, INT8, WIDTH, TOKENS, MAX_SPAN, .scale = 1};
     run(PACK, &(Pack){weights, {(char *)codes, WIDTH}, .scales = {(char *)&unit, 0}});
-    run(LINEAR, &(Linear){weights, TOKENS, F32, rows, {(char *)coded, TOKENS * 4}});
+    run(LINEAR, &(Linear){weights, TOKENS, F32, .x = rows, .out = {(char *)coded, TOKENS * 4}});
     EACH(t, TOKENS) EACH(u, TOKENS) expect("INT8", coded[t][u], products[t][u], 1e-4);
 
     // The rows are the queries, and one block of both keys and values.

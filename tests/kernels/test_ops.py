@@ -11,6 +11,7 @@ from atom_plugin.kernels.interface import (
     SILU,
     ExpertChoice,
     Gating,
+    LoraSpec,
     Projection,
     Routing,
 )
@@ -92,6 +93,12 @@ class Ops:
     def test_delta_net(self, backend, spec):
         steps = recurrent_cases.ragged_steps(spec.max_drafts)
         check(recurrent_cases.case, backend, spec.dtype, spec, steps)
+
+    @each_dtype
+    def test_lora(self, backend, dtype):
+        gpu = Gpu(backend.device, backend.isa, 1)
+        for spec in (LoraSpec(3, 20, 37, 530, dtype), LoraSpec(1, 1, 130, 7, dtype)):
+            assert self_check.lora(backend.lora(spec), gpu, spec) <= 0.5
 
     @each_dtype
     def test_sigmoid_gate_and_multi_axis_rope(self, backend, dtype):

@@ -126,6 +126,7 @@ class HostProcess:
                 asked,
                 draft,
                 layers,
+                serving.uses,
             )
             for mesh in meta_model.end_meshes(serving.parallelism)
             for layers in serving.stage_layers

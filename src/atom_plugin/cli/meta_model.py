@@ -18,6 +18,7 @@ from atom_plugin.kernels.verify.checked import CheckedBackend
 from atom_plugin.layers.builder import Builder
 from atom_plugin.layers.state import State
 from atom_plugin.models.loading import Source, load_model
+from atom_plugin.models.model import WHOLE, Uses
 from atom_plugin.settings import Settings
 from atom_plugin.speculation.config import Speculation
 from atom_plugin.speculation.loading import load_speculator, target_part
@@ -77,12 +78,15 @@ def build(
     speculation: Speculation | None = None,
     draft: Source | None = None,
     layers: range | None = None,
+    uses: Uses = WHOLE.uses,
 ) -> MetaRank:
     """Raises what start-up would, for every option, name and shape. A drafter counts too."""
     gc.freeze()  # so that `get_objects` lists only what is made from here on
     try:
         with _META:
-            part = dataclasses.replace(target_part(speculation, source.fields), layers=layers)
+            part = dataclasses.replace(
+                target_part(speculation, source.fields), layers=layers, uses=uses
+            )
             model = load_model(source, dtype, backend, limits, mesh, fp8_cache, part)
             drafter = load_speculator(speculation, draft, model).drafter if speculation else None
         gc.collect()

@@ -18,6 +18,7 @@ from atom_plugin.contract import Limits
 from atom_plugin.hosts import cards, images
 from atom_plugin.hosts.parallelism import Parallelism
 from atom_plugin.models.config_file import read_raw
+from atom_plugin.models.model import Uses
 from atom_plugin.speculation.config import Speculation
 
 
@@ -45,6 +46,7 @@ class Serving(Resolved):
     lowers_context: bool  # to what the cache holds. Otherwise the host would stop.
     speculation: Speculation | None
     # The operator may have set the cache's size, or only limited it.
+    uses: Uses
     kv_bytes: int | None = None
     kv_tokens: int | None = None
     most_kv_tokens: int | None = None

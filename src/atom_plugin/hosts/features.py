@@ -8,7 +8,8 @@ from atom_plugin.errors import AtomError
 
 class Feature(Enum):
     SPECULATION = "speculative decoding for a model that is not ours"
-    LORA = "LoRA"
+    LORA = "LoRA for a model that is not ours"
+    LORA_TARGETS = "choosing the modules that take adapters"
     TENSOR_PARALLEL = "tensor parallelism for a model that is not ours"
     SCALE_OUT = "replicas, stages, nodes and KV transfer for a model that is not ours"
     BATCH_OVERLAP = "overlapping two halves of a batch"
@@ -20,7 +21,8 @@ class Feature(Enum):
     KV_DTYPE = "that KV dtype: we take auto, the model's dtype, and for our own models fp8"
     KV_LAYOUT = "other KV cache layouts"
     QUANTISATION = "the host's own ways to quantise at load"
-    POOLING = "pooling and embedding models"
+    POOLING = "other pooling and embedding models"
+    TOKEN_CLASSIFIER = "classifiers that are made from a model's tokens"
     MULTIMODAL = "other multimodal models"
     TOWER_OPTIONS = "a vision tower on its own, and pruning its output"
     ENCODER = "encoders and non-causal attention"

@@ -24,6 +24,7 @@ class NoEffect(Enum):
     DRAFTS = "drafts are made our own way, and cannot change a reply"
     EXPERTS = "each rank holds one fixed run of a layer's experts, if there are any"
     STATE = "recurrent state is kept in fp32, and advanced by our kernels"
+    ADAPTERS = "adapters run on our kernels, in the model's dtype, on every projection"
     EXTRAS = "the plugin takes only online_quant_config from it"
 
 

@@ -17,7 +17,7 @@ from atom_plugin.kernels import selection
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.layers.state import Provider, State
 from atom_plugin.models.loading import Source, load_model
-from atom_plugin.models.model import Model
+from atom_plugin.models.model import Model, Uses
 from atom_plugin.speculation.config import Speculation
 from atom_plugin.speculation.loading import draft_source, load_speculator, target_part
 from atom_plugin.speculation.speculator import Speculator
@@ -39,14 +39,12 @@ class HostedModel(torch.nn.Module):
         limits: Limits,
         mesh: Mesh,
         layers: range,
-        speculation: Speculation | None = None,
-        cache_dir: str | None = None,
-        takes_images: bool = False,
+        speculation: Speculation | None,
+        cache_dir: str | None,
+        uses: Uses,
     ) -> None:
         fp8_cache = kv_dtype in FP8_CACHES
-        part = replace(
-            target_part(speculation, source.fields), layers=layers, takes_images=takes_images
-        )
+        part = replace(target_part(speculation, source.fields), layers=layers, uses=uses)
         draft = draft_source(speculation, cache_dir)  # first, since it may be refused
         self.decoder = load_model(source, dtype, selection.backend(), limits, mesh, fp8_cache, part)
         if speculation:

@@ -18,7 +18,7 @@ from atom_plugin.kernels import selection
 from atom_plugin.kernels.cpu.sampler import Sampler
 from atom_plugin.kernels.interface import NO_TOKEN, Plan
 from atom_plugin.log import logger
-from atom_plugin.models.model import LARGEST_KEPT, Model
+from atom_plugin.models.model import LARGEST_KEPT, Model, Task
 from atom_plugin.scheduling.ledger import NAN_TOKEN, NONE_ALLOWED_TOKEN
 
 MOST_ROWS = LARGEST_KEPT
@@ -30,6 +30,7 @@ def can_serve(host: Host, model: object) -> bool:
         host.version in host.supported
         and isinstance(model, HostedModel)
         and model.speculator is None
+        and model.decoder.task is Task.GENERATE
         and model.decoder.is_first
         and model.decoder.is_last
         and model.decoder.build.mesh.replicas == 1

@@ -21,6 +21,7 @@ from atom_plugin.contract import (
     DeltaNetSpec,
     KVCache,
     Limits,
+    LowRank,
     RecurrentCache,
     Sampling,
     TensorParallelGroup,
@@ -139,6 +140,33 @@ class DeltaNetWeights:
     dt_bias: Tensor  # [value heads]
     norm_weight: Tensor  # [value_dim]
     eps: float
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    slots: int
+    rank: int  # at most
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+
+    def check(self, update: LowRank) -> None:
+        rank, shapes = len(update.a), (update.a.shape, update.b.shape)
+        if rank > self.rank or shapes != ((rank, self.inputs), (self.outputs, rank)):
+            raise ValueError(f"an update of {shapes} does not fit {self}")
+
+
+class Lora(Protocol):
+    def load(self, slot: int, update: LowRank | None) -> None:
+        """Between steps. A slot with None, as each is at first, adds nothing."""
+
+    def __call__(self, out: Tensor, x: Tensor, token_slots: Tensor) -> None:
+        """Add to each token its slot's update of x. `token_slots` is int32, and -1 for none."""
+
+
+class UpdatedGatedLinear(Protocol):
+    def __call__(self, out: Tensor, x: Tensor, updates: Tensor, token_slots: Tensor) -> None:
+        """Where a token has a slot, its `updates` join the gate and up, and are then zeroed."""
 
 
 class Norm(Protocol):
@@ -331,6 +359,19 @@ class Backend:
 
     def gated_linear(self, gate: Projection, up: Projection, gating: Gating = SILU) -> Linear:
         """The first half of a gated MLP: by default, silu(gate(x)) * up(x)."""
+        raise Unsupported("no such op")
+
+    def activation(self, dtype: torch.dtype, width: int, gating: Gating) -> Linear:
+        """What `gated_linear` does after its products. A dense input row is gate, then up."""
+        raise Unsupported("no such op")
+
+    def updated_gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating
+    ) -> UpdatedGatedLinear:
+        """For adapters. Where a back end lacks it, `linear` and `activation` serve."""
+        raise Unsupported("no such op")
+
+    def lora(self, spec: LoraSpec) -> Lora:
         raise Unsupported("no such op")
 
     def input_rounding(self, like: Quantised) -> Linear:

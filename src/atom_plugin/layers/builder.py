@@ -1,5 +1,6 @@
 """What a layer is built from: this rank's part of the checkpoint, a back end, shared buffers."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,15 @@ from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, Limits, Mesh
 from atom_plugin.errors import AtomError
-from atom_plugin.kernels.interface import ROPE_AXES, Backend, Linear, Projection
+from atom_plugin.kernels.interface import (
+    ROPE_AXES,
+    Backend,
+    Gating,
+    Linear,
+    Projection,
+    Unsupported,
+)
+from atom_plugin.layers.lora import AdapterSlots, Cut, CutProjection
 from atom_plugin.layers.norm import RmsNorm
 from atom_plugin.quantised import Weight, alike, combine
 from atom_plugin.weights import sharding
@@ -38,6 +47,7 @@ class Builder:
         self.dtype, self.fp8_cache = checkpoint.dtype, fp8_cache
         self.takes_images = False  # If so, a layer may ask for `positions_by_axis`.
         self.rope_positions: Tensor | None = None  # int64 [max tokens, 3], which the host fills
+        self.adapters: AdapterSlots | None = None  # With these, projections take LoRA updates.
         self._buffers: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def buffer(self, role: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -90,8 +100,7 @@ class Builder:
         """A projection that gives this rank the outputs in `rows`."""
         stored = self.matrices.view(f"{name}.weight", outputs, inputs)
         weight = self.matrices.load_part(f"{name}.weight", stored, rows)
-        view, load = self.checkpoint.view, self.checkpoint.load
-        return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
+        return self._with_bias(weight, Cut(name, outputs, inputs, rows), bias)
 
     def router_weights(
         self,
@@ -104,8 +113,12 @@ class Builder:
         """A small projection that a choice hangs on, which we therefore never quantise."""
         stored = self.matrices.view(f"{name}.weight", outputs, inputs)
         weight = self.matrices.load(stored[..., rows, :], as_stored=True)
+        return self._with_bias(weight, Cut(name, outputs, inputs, rows), bias)
+
+    def _with_bias(self, weight: Weight, cut: Cut, bias: bool) -> Projection:
         view, load = self.checkpoint.view, self.checkpoint.load
-        return Projection(weight, load(view(f"{name}.bias", outputs)[rows]) if bias else None)
+        loaded = load(view(f"{cut.module}.bias", cut.outputs)[cut.rows]) if bias else None
+        return CutProjection(weight, loaded, cut=cut)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, bias: bool, part: slice, scale: float = 1.0
@@ -115,14 +128,22 @@ class Builder:
         return self.row_parallel_of(name, stored, bias, part, scale)
 
     def row_parallel_of(
-        self, name: str, stored: View, bias: bool, part: slice, scale: float = 1.0
+        self,
+        name: str,
+        stored: View,
+        bias: bool,
+        part: slice,
+        scale: float = 1.0,
+        columns: slice | list[int] | None = None,
     ) -> Linear:
-        """As `row_parallel`, of a matrix that has been viewed."""
+        """As `row_parallel`, of a view. If that reorders its inputs, `part` is these `columns`."""
         matrices, matrix, (outputs, inputs) = self.matrices, f"{name}.weight", stored.shape
         sharding.require_whole_groups(name, inputs, part, matrices.groups(matrix, stored))
         weight = matrices.load_part(matrix, stored, columns=part)
         once = self._bias_once(f"{name}.bias", outputs) if bias else None
-        return self.backend.linear(Projection(weight, once, scale))
+        linear = self.backend.linear(Projection(weight, once, scale))
+        cut = Cut(name, outputs, inputs, columns=columns or part, scale=scale)
+        return self.adapters.around(linear, [cut]) if self.adapters else linear
 
     def _bias_once(self, name: str, outputs: int) -> Tensor | None:
         """A bias that is added before the ranks are summed, and so by one of them."""
@@ -130,7 +151,29 @@ class Builder:
         return self.checkpoint.load(view) if self.tp_group.rank == 0 else None
 
     def merged_linear(self, *parts: Projection) -> Linear:
-        """Several projections of one input: an op for each run of one format and order."""
+        """Projections of one input, side by side, which take adapters."""
+        linear = self._by_runs(parts)
+        return self.adapters.around(linear, _cuts(parts)) if self.adapters else linear
+
+    def gated_linear(self, gate: Projection, up: Projection, gating: Gating) -> Linear:
+        if not self.adapters:
+            return self.backend.gated_linear(gate, up, gating)
+        width = len(gate.weight)
+        buffer = self.buffer("gate and up", 2 * width)
+        with contextlib.suppress(Unsupported):
+            gated = self.backend.updated_gated_linear(gate, up, gating)
+            return self.adapters.within(gated, _cuts([gate, up]), buffer.zero_())
+        project = self.merged_linear(gate, up)  # The updates belong before the activation.
+        activate = self.backend.activation(self.dtype, width, gating)
+
+        def gated_linear(out: Tensor, x: Tensor) -> None:
+            project(both := buffer[: len(x)], x)
+            activate(out, both)
+
+        return gated_linear
+
+    def _by_runs(self, parts: Sequence[Projection]) -> Linear:
+        """An op for each run of one format and order."""
         runs = [[parts[0]]]
         for before, part in itertools.pairwise(parts):
             if alike(before.weight, part.weight) and (before.bias is None) == (part.bias is None):
@@ -154,6 +197,10 @@ class Builder:
     def norm(self, name: str, width: int, eps: float, weight_offset: float = 0.0) -> RmsNorm:
         weight = self.checkpoint.take(f"{name}.weight", width)
         return RmsNorm(self.backend, weight, eps, weight_offset)
+
+
+def _cuts(parts: Sequence[Projection]) -> list[Cut]:
+    return [part.cut for part in parts if isinstance(part, CutProjection) and part.cut]
 
 
 def _joined(parts: Sequence[Projection]) -> Projection:

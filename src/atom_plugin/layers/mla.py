@@ -139,7 +139,7 @@ class LatentAttention:
         if rank := config.q_lora_rank:
             q_a_proj = build.column_parallel(f"{name}.q_a_proj", rank, hidden_size, bias)
             self._q_a_norm = build.norm(f"{name}.q_a_layernorm", rank, eps)
-            self._q_b_proj = build.backend.linear(queries("q_b_proj", rank))
+            self._q_b_proj = build.merged_linear(queries("q_b_proj", rank))
             self._q_a_norm.feeds(self._q_b_proj)
         else:
             q_a_proj = queries("q_proj", hidden_size)

@@ -29,8 +29,10 @@ class GatedMLP:
             for part in ("gate_proj", "up_proj")
         )
         require_alike(f"{name}.gate_proj and up_proj", [gate.weight, up.weight])
-        self.input_proj = build.backend.gated_linear(gate, up, gating)
-        self._down_proj = build.row_parallel_of(f"{name}.down_proj", down, bias, own, down_scale)
+        self.input_proj = build.gated_linear(gate, up, gating)
+        self._down_proj = build.row_parallel_of(
+            f"{name}.down_proj", down, bias, own, down_scale, rows
+        )
         self._intermediate = build.buffer("mlp", own.stop - own.start)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:

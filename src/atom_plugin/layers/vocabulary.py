@@ -83,7 +83,11 @@ class EmbeddingAndHead:
         has_head: bool,
         logit_scale: float,
         soft_cap: float | None,
+        pools: bool = False,  # The checkpoint need have no head, and none is loaded.
     ) -> None:
+        if pools and (EMBEDDING in build.matrices or not tied):
+            build.checkpoint.skip("lm_head.")
+            tied = True
         table, head = _views(build, vocab_size, hidden_size, tied)
 
         def pack(view: View, as_stored: bool = False) -> Vocabulary:
@@ -92,10 +96,10 @@ class EmbeddingAndHead:
 
         if has_embedding:
             # An embedding of its own is read a row at a time, so quantising it would gain no speed.
-            self.embedding = packed = pack(table, as_stored=table is not head)
+            self.embedding = packed = pack(table, as_stored=pools or table is not head)
             if build.tp_group.size > 1:
                 self.embedding = _DividedEmbedding(build, packed, vocab_size, hidden_size)
-        if has_head:
+        if has_head and not pools:
             packed = packed if has_embedding and table is head else pack(head)
             self.lm_head = LmHead(packed, vocab_size, build.tp_group)
 

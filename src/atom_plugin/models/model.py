@@ -2,20 +2,46 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from torch import Tensor
 from tqdm import tqdm
 
+from atom_plugin.contract import LoraLimits
 from atom_plugin.errors import AtomError
 from atom_plugin.layers.block import Stream
+from atom_plugin.layers.classifier import Classifier
+from atom_plugin.layers.lora import AdapterSlots
 from atom_plugin.layers.state import Provider, RecurrentProvider, State, bind, paged, recurrent
 from atom_plugin.layers.vocabulary import EmbeddingAndHead
 from atom_plugin.models.family import Family
+from atom_plugin.models.registry import CLASSIFIERS, EMBEDDERS
 
 # A larger step's recording is not kept: its size seldom recurs, and Python's share is negligible.
 LARGEST_KEPT = 128
 _MOST_RECORDINGS = 4 * LARGEST_KEPT  # Replicas that share experts need one for each mix of sizes.
+
+
+class Task(Enum):
+    GENERATE = auto()
+    EMBED = auto()
+    CLASSIFY = auto()
+
+    @staticmethod
+    def of(architecture: str) -> "Task":
+        if architecture in CLASSIFIERS:
+            return Task.CLASSIFY
+        return Task.EMBED if architecture in EMBEDDERS else Task.GENERATE
+
+
+@dataclass(frozen=True)
+class Uses:
+    """What a host's flags ask of a model."""
+
+    takes_images: bool = False  # as embeddings, from the host's vision tower
+    task: Task | None = None  # None is the architecture's own.
+    lora: LoraLimits | None = None
 
 
 @dataclass(frozen=True)
@@ -26,7 +52,7 @@ class Part:
     layers: range | None = None
     taps: tuple[int, ...] = ()  # the layers whose input is kept, as EAGLE-3 needs
     awaits_mtp: bool = False  # The checkpoint's MTP layer is loaded next.
-    takes_images: bool = False  # as embeddings, from the host's vision tower
+    uses: Uses = field(default_factory=Uses)
 
 
 WHOLE = Part()
@@ -43,7 +69,12 @@ class Model:
             raise AtomError(f"layers {layers} are not a run of the model's {len(every_layer)}")
         if any(layer not in layers for layer in part.taps):
             raise AtomError(f"the tapped layers {part.taps} are not all among {layers}")
-        self.family, self.build, build.takes_images = family, build, part.takes_images
+        self.family, self.build, build.takes_images = family, build, part.uses.takes_images
+        self.task = part.uses.task or Task.of(config["architectures"][0])
+        build.checkpoint.nest_bare_names()
+        if lora := part.uses.lora:
+            tokens, fused = build.limits.tokens, build.matrices.fused
+            build.adapters = AdapterSlots(build.backend, build.dtype, lora, tokens, fused)
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(every_layer)
         self.layers = layers
         self._residual = build.buffer("residual", hidden_size)
@@ -61,7 +92,13 @@ class Model:
             has_head=self.is_last,
             logit_scale=family.logit_scale,
             soft_cap=family.logit_soft_cap,
+            pools=self.task is not Task.GENERATE,
         )
+        self.classifier = None
+        if self.task is Task.CLASSIFY:
+            self.classifier = Classifier(build, len(config["id2label"]), hidden_size)
+        elif self.task is Task.EMBED:
+            build.checkpoint.skip("score.")
         # By the hosts' names for them: the buffers that cross to this stage, and from it.
         self.received = {} if self.is_first else self._crossing_into(layers.start)
         self._sent = {} if self.is_last else self._crossing_into(layers.stop)

@@ -28,6 +28,14 @@ ARCHITECTURES = {
     "GlmMoeDsaForCausalLM": "glm_moe_dsa:GlmMoeDsa",
     **HYBRIDS,
 }
+# These have no head, or one that classifies.
+_POOLING = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
+EMBEDDERS, CLASSIFIERS = (
+    {name + suffix: ARCHITECTURES[f"{name}ForCausalLM"] for name in _POOLING}
+    for suffix in ("Model", "ForSequenceClassification")
+)
+POOLED = EMBEDDERS | CLASSIFIERS
+ARCHITECTURES |= POOLED
 
 # As vLLM renames the draft heads that we have. It looks them up, but never builds them.
 DRAFT_HEADS = (
@@ -65,6 +73,7 @@ ONCE_HANDED_OVER = (
     "MiniMaxM2ForCausalLM",
     "Gemma3ForConditionalGeneration",
     *HYBRIDS,
+    *POOLED,
     *WITH_IMAGES,
 )
 

@@ -34,6 +34,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
+    def nest_bare_names(self) -> None:
+        self._unread = {nested_name(name): each for name, each in self._unread.items()}
+
     def stored(self, name: str) -> Stored:
         if name not in self._unread:
             raise CheckpointError(f"the checkpoint is incomplete: it lacks the tensor {name}")
@@ -99,6 +102,11 @@ class Checkpoint:
 def is_of_tower(name: str) -> bool:
     """Whether the tensor is a vision tower's, which is the host's to load."""
     return name.removeprefix("model.").startswith(_VISION)
+
+
+def nested_name(name: str) -> str:
+    """A model that was saved without a head has no prefix for its body."""
+    return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
 
 def text_name(name: str) -> str:

@@ -34,6 +34,7 @@ class Matrices:
         at_load = (size for target in online.config.targets for size in SCHEMES[target].groups)
         self.unit = math.lcm(format.unit, *at_load)
         self._unfused: dict[str, View] = {}
+        self.fused: dict[str, dict[str, int]] = {}  # by module: its parts, and their outputs
         self._elements: set[Element] = set()
 
     @property
@@ -66,6 +67,7 @@ class Matrices:
 
     def unfuse(self, parent: str, fused: str, parts: Mapping[str, int], inputs: int) -> None:
         """Lets `view` find the parts of a fused module, which have these numbers of outputs."""
+        self.fused[f"{parent}.{fused}"] = {f"{parent}.{part}": parts[part] for part in parts}
         if all(f"{parent}.{part}.weight" in self for part in parts):
             return  # GPTQModel stores them apart.
         whole, start = self.view(f"{parent}.{fused}.weight", sum(parts.values()), inputs), 0

@@ -101,9 +101,9 @@ def test_the_mtp_layer_is_looked_for_among_the_real_tensors(dry_run, tmp_path):
 
 
 def test_every_flag_gets_its_outcome_past_the_first_refusal(dry_run, folder_of):
-    flags = f"{RANKS} 2 {OVERLAP} {ATTENTION} --no-such-flag --dtype float7 --enable-lora"
+    flags = f"{RANKS} 2 {OVERLAP} {ATTENTION} --no-such-flag --dtype float7 --cpu-offload-gb 1"
     report = dry_run(folder_of("qwen3-235b-fp8"), "mi300x", flags)
-    refused = [OVERLAP, "--no-such-flag", "--dtype", "--enable-lora"]
+    refused = [OVERLAP, "--no-such-flag", "--dtype", "--cpu-offload-gb"]
     assert report.facts["flags"] == {
         RANKS: "accepted",
         "--attention-backend": "no effect: attention runs on our kernels",

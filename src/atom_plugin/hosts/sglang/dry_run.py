@@ -92,6 +92,7 @@ def _serving(server_args: Any, served: Any) -> dry_run.Serving:
     from atom_plugin.hosts.sglang.startup.model_config import fields_of
     from atom_plugin.hosts.sglang.startup.parallelism import parallelism_of
     from atom_plugin.hosts.sglang.startup.speculation import asked_of
+    from atom_plugin.hosts.sglang.startup.uses import uses_of
 
     resolved = seams.RESOLVED.resolve()(server_args)
     PUBLISH.resolve()(server_args, role="tokenizer")
@@ -111,4 +112,5 @@ def _serving(server_args: Any, served: Any) -> dry_run.Serving:
         most_kv_tokens=resolved.max_total_tokens,
         lowers_context=True,
         speculation=asked_of(resolved, fields),
+        uses=uses_of(resolved, served),
     )

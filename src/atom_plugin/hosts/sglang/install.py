@@ -34,6 +34,7 @@ def _install_models() -> None:
     from atom_plugin.hosts.sglang.model import (
         images,
         kv_pools,
+        lora,
         recurrent,
         sampler,
         verification,
@@ -52,6 +53,6 @@ def _install_models() -> None:
     add_attention_backend_choices([NAME])
     for part in (platform, refusals, limits, model_config, kv_pools, sampler, verification):
         part.install()
-    for part in (media, recurrent, wrapper, speculation, hooks):
+    for part in (media, lora, recurrent, wrapper, speculation, hooks):
         part.install()
     resolution.install(wrapper.AtomModel, images.AtomImageModel)

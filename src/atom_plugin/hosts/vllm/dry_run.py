@@ -91,6 +91,7 @@ def _serving(config: Any) -> dry_run.Serving:
     from atom_plugin.hosts.vllm.model.wrapper import served_fields
     from atom_plugin.hosts.vllm.startup import parallelism
     from atom_plugin.hosts.vllm.startup.speculation import asked_of
+    from atom_plugin.hosts.vllm.startup.uses import uses_of
 
     model, cache = config.model_config, config.cache_config
     if on_gpu():
@@ -115,6 +116,7 @@ def _serving(config: Any) -> dry_run.Serving:
         kv_tokens=blocks and blocks * cache.block_size,
         lowers_context=model.original_max_model_len == -1,
         speculation=asked_of(config),
+        uses=uses_of(config),
     )
 
 

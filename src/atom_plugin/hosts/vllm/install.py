@@ -36,6 +36,7 @@ def _install_models() -> None:
     from atom_plugin.hosts.vllm.cpu.platform import AtomPlatform
     from atom_plugin.hosts.vllm.model import classes
     from atom_plugin.hosts.vllm.model.wrapper import AtomModel
+    from atom_plugin.hosts.vllm.requests import lora
     from atom_plugin.hosts.vllm.startup.model_config import ModelClaim
     from atom_plugin.kernels.selection import on_gpu
 
@@ -44,6 +45,7 @@ def _install_models() -> None:
     platform_class, model_class = _gpu_classes() if on_gpu() else (AtomPlatform, AtomModel)
     report.require_ours("platform", type(current_platform), platform_class)
     ModelClaim(lambda: classes.register(model_class), classes.register_with_tower).install()
+    lora.install()
 
 
 def _gpu_classes() -> tuple[type, type]:

@@ -15,7 +15,7 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ELEMENTS = {Element.FP8: 3, Element.INT8: 4, Element.FP4: 5, Element.INT4: 6}
 PANEL, UNIT, CHUNK, MAX_SPAN = 16, 32, 32, 256
 MAX_HEAD_DIM, MAX_INDEX_HEADS, MAX_EXPERTS = 576, 128, 1024
-MAX_KEY_DIM, MAX_CONV_WIDTH = 256, 16
+MAX_KEY_DIM, MAX_CONV_WIDTH, MAX_LORA_RANK = 256, 16, 512
 MAX_IDS = 4096
 
 
@@ -69,7 +69,13 @@ class Embed(Structure):
 
 class Linear(Structure):
     __slots__ = ()
-    _fields_ = _fields(("weights", Weights), ("tokens out_dtype", c_int64), ("x out", Rows))
+    _fields_ = _fields(
+        ("weights", Weights),
+        ("tokens out_dtype", c_int64),
+        ("x out", Rows),
+        ("token_slots", c_void_p),
+        ("updates", Rows),
+    )
 
 
 class HeadLinear(Structure):
@@ -169,6 +175,18 @@ class DeltaNet(Structure):
         ("states inputs drafts lengths", Rows),
         ("step", c_void_p),
         ("tokens", c_int64),
+        ("x out", Rows),
+    )
+
+
+class Lora(Structure):
+    __slots__ = ()
+    _fields_ = _fields(
+        ("dtype inputs outputs slots", c_int64),
+        ("a b", Rows),
+        ("ranks scales", c_void_p),
+        ("tokens", c_int64),
+        ("token_slots", c_void_p),
         ("x out", Rows),
     )
 
@@ -293,6 +311,7 @@ _ORDER = (
     DeltaNet,
     SigmoidGate,
     MultiAxisRope,
+    Lora,
 )
 OPS: dict[type, int] = {arguments: op for op, arguments in enumerate(_ORDER)}
 

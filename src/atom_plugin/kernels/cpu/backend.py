@@ -14,6 +14,7 @@ from atom_plugin.kernels.cpu import abi, elementwise
 from atom_plugin.kernels.cpu.attention import Attention
 from atom_plugin.kernels.cpu.delta_net import DeltaNet
 from atom_plugin.kernels.cpu.library import Library
+from atom_plugin.kernels.cpu.lora import Lora
 from atom_plugin.kernels.cpu.memory import Arena
 from atom_plugin.kernels.cpu.moe import Experts, Router
 from atom_plugin.kernels.cpu.packed import Packed
@@ -26,6 +27,7 @@ from atom_plugin.kernels.interface import (
     DeltaNetWeights,
     ExpertWeights,
     Gating,
+    LoraSpec,
     Projection,
     Routing,
     Unsupported,
@@ -83,6 +85,14 @@ class CpuBackend(interface.Backend):
         self, gate: Projection, up: Projection, gating: Gating = SILU
     ) -> interface.Linear:
         return Packed(self.library, self._arena, gate, up, gating=gating)
+
+    def updated_gated_linear(
+        self, gate: Projection, up: Projection, gating: Gating
+    ) -> interface.UpdatedGatedLinear:
+        return Packed(self.library, self._arena, gate, up, gating=gating).with_updates
+
+    def lora(self, spec: LoraSpec) -> interface.Lora:
+        return Lora(self.library, spec)
 
     def input_rounding(self, like: Quantised) -> interface.Linear:
         return self.linear(Projection(identity_like(like)))

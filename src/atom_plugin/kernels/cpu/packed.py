@@ -63,10 +63,16 @@ class Packed:
                 self._pack(panels, part.weight[index] if experts else part.weight, is_up)
 
     def __call__(self, out: Tensor, x: Tensor) -> None:
-        self._project(out, x, self.dtype)
+        self._library.call(self._linear(out, x, self.dtype))
+
+    def with_updates(self, out: Tensor, x: Tensor, updates: Tensor, token_slots: Tensor) -> None:
+        call = self._linear(out, x, self.dtype)
+        call.token_slots = abi.pointer("token_slots", token_slots, torch.int32, call.tokens)
+        call.updates = abi.rows("updates", updates, self.dtype, call.tokens, 2 * self.outputs)
+        self._library.call(call)
 
     def logits(self, out: Tensor, x: Tensor) -> None:
-        self._project(out, x, torch.float32)
+        self._library.call(self._linear(out, x, torch.float32))
 
     def embed(self, out: Tensor, token_ids: Tensor) -> None:
         self.embed_part(out, token_ids, 0, self.outputs)
@@ -165,18 +171,16 @@ class Packed:
                 call.zero_points = abi.rows("zero_points", zero_points, torch.uint8, *shape)
         self._library.call(call)
 
-    def _project(self, out: Tensor, x: Tensor, out_dtype: torch.dtype) -> None:
+    def _linear(self, out: Tensor, x: Tensor, out_dtype: torch.dtype) -> abi.Linear:
         tokens = x.shape[0]
         x_rows = abi.rows("x", x, self.dtype, tokens, self.inputs)
         out_rows = abi.rows("out", out, out_dtype, tokens, self.outputs)
-        self._library.call(
-            abi.Linear(
-                weights=self.weights,
-                tokens=tokens,
-                out_dtype=abi.DTYPES[out_dtype],
-                x=x_rows,
-                out=out_rows,
-            )
+        return abi.Linear(
+            weights=self.weights,
+            tokens=tokens,
+            out_dtype=abi.DTYPES[out_dtype],
+            x=x_rows,
+            out=out_rows,
         )
 
     def _interleaved_biases(self, parts: tuple[Projection, ...], padded: int) -> Tensor | None:

@@ -13,11 +13,13 @@ from atom_plugin.kernels.interface import (
     ExpertChoice,
     ExpertWeights,
     Gating,
+    LoraSpec,
     Projection,
     Routing,
 )
 from atom_plugin.kernels.reference import attention
 from atom_plugin.kernels.reference.delta_net import DeltaNet
+from atom_plugin.kernels.reference.lora import Lora
 from atom_plugin.quantised import Quantised, Weight, identity_like
 
 
@@ -56,6 +58,16 @@ class ReferenceBackend(interface.Backend):
             out.copy_(_gated(_project(x, gate), _project(x, up), gating))
 
         return gated_linear
+
+    def activation(self, dtype: torch.dtype, width: int, gating: Gating) -> interface.Linear:
+        def activation(out: Tensor, x: Tensor) -> None:
+            gate, up = x.float().split(width, dim=1)
+            out.copy_(_gated(gate, up, gating))
+
+        return activation
+
+    def lora(self, spec: LoraSpec) -> interface.Lora:
+        return Lora(spec, self.device)
 
     def input_rounding(self, like: Quantised) -> interface.Linear:
         return self.linear(Projection(identity_like(like)))

@@ -14,6 +14,7 @@ from atom_plugin.kernels.interface import (
     DeltaNetWeights,
     ExpertWeights,
     Gating,
+    LoraSpec,
     Projection,
     Routing,
 )
@@ -22,6 +23,7 @@ from atom_plugin.kernels.triton.attention import TritonAttention
 from atom_plugin.kernels.triton.delta_net import TritonDeltaNet
 from atom_plugin.kernels.triton.indexer import TritonIndexer
 from atom_plugin.kernels.triton.latent import TritonLatentAttention
+from atom_plugin.kernels.triton.lora import TritonLora
 from atom_plugin.kernels.triton.matrix import Matrix, round_rows
 from atom_plugin.kernels.triton.moe import TritonExperts, TritonRouter, biases_of
 from atom_plugin.kernels.triton.sampler import BatchedSampler
@@ -88,34 +90,27 @@ class TritonBackend(interface.Backend):
     def gated_linear(
         self, gate: Projection, up: Projection, gating: Gating = SILU
     ) -> interface.Linear:
-        return self.gated(self.linear(side_by_side(gate, up)), len(gate.weight), gating)
+        project, width = self.linear(side_by_side(gate, up)), len(gate.weight)
+        return self.gated(project, width, gating)
 
     def gated(
         self, project: interface.Linear, width: int, gating: Gating = SILU
     ) -> interface.Linear:
         """`project` gives the gate, and then what it gates."""
-        if gating != Gating(gating.slope, cubic=gating.cubic):
-            raise interface.Unsupported("only experts have a clamp or an offset")
-        columns = min(_ELEMENTS, next_power_of_2(width))
-        rows = _ELEMENTS // columns
+        activate = _activation(width, gating)
 
         def gated_linear(out: Tensor, x: Tensor) -> None:
-            tokens = x.shape[0]
-            both = x.new_empty((tokens, 2 * width))
+            both = x.new_empty((x.shape[0], 2 * width))
             project(both, x)
-            kernels.gate_and_mul[cdiv(tokens, rows), cdiv(width, columns)](
-                out,
-                both,
-                tokens,
-                out.stride(0),
-                SLOPE=gating.slope,
-                CUBIC=gating.cubic,
-                WIDTH=width,
-                ROWS=rows,
-                COLUMNS=columns,
-            )
+            activate(out, both)
 
         return gated_linear
+
+    def activation(self, dtype: torch.dtype, width: int, gating: Gating) -> interface.Linear:
+        return _activation(width, gating)
+
+    def lora(self, spec: LoraSpec) -> interface.Lora:
+        return TritonLora(spec, self.device)
 
     def input_rounding(self, like: Quantised) -> interface.Linear:
         input_quant, scale = like.input_quant, like.input_scale
@@ -215,3 +210,26 @@ class _Vocabulary:
 
     def logits(self, out: Tensor, x: Tensor) -> None:
         self._table.project(out, x, scale=self._scale, soft_cap=self._soft_cap)
+
+
+def _activation(width: int, gating: Gating) -> interface.Linear:
+    if gating != Gating(gating.slope, cubic=gating.cubic):
+        raise interface.Unsupported("only experts have a clamp or an offset")
+    columns = min(_ELEMENTS, next_power_of_2(width))
+    rows = _ELEMENTS // columns
+
+    def activation(out: Tensor, x: Tensor) -> None:
+        tokens = x.shape[0]
+        kernels.gate_and_mul[cdiv(tokens, rows), cdiv(width, columns)](
+            out,
+            x,
+            tokens,
+            out.stride(0),
+            SLOPE=gating.slope,
+            CUBIC=gating.cubic,
+            WIDTH=width,
+            ROWS=rows,
+            COLUMNS=columns,
+        )
+
+    return activation

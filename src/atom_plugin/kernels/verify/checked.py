@@ -17,6 +17,7 @@ from atom_plugin.kernels.interface import (
     DeltaNetWeights,
     ExpertWeights,
     Gating,
+    LoraSpec,
     Projection,
     Routing,
     Unsupported,
@@ -79,6 +80,12 @@ class CheckedBackend(Backend):
         self, gate: Projection, up: Projection, gating: Gating = SILU
     ) -> interface.Linear:
         return self._choose("gated_linear", gate, up, gating)
+
+    def activation(self, dtype: torch.dtype, width: int, gating: Gating) -> interface.Linear:
+        return self._choose("activation", dtype, width, gating)
+
+    def lora(self, spec: LoraSpec) -> interface.Lora:
+        return self._choose("lora", spec)
 
     def input_rounding(self, like: Quantised) -> interface.Linear:
         return self._choose("input_rounding", like)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_plugin.contract import AttentionSpec, Sampling
+from atom_plugin.contract import AttentionSpec, LowRank, Sampling
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
-from atom_plugin.kernels.interface import Gating, Projection, Routing
+from atom_plugin.kernels.interface import Gating, LoraSpec, Projection, Routing
 from atom_plugin.kernels.verify import cases
 from atom_plugin.kernels.verify.measure import CPU, REFERENCE, ROWS, excess, moved, normal
 from atom_plugin.quantised import Quantised, Weight
@@ -109,6 +109,37 @@ def vocabulary(
     reference.embed(wanted, token_ids)
     logits = _project(op.logits, reference.logits, gpu, table, torch.float32, tuned=False)
     return max(logits, excess([embedded], [wanted], table.dtype))
+
+
+def activation(
+    op: interface.Linear, gpu: Gpu, dtype: torch.dtype, width: int, gating: Gating
+) -> float:
+    def run(op: interface.Linear, device: torch.device) -> list[Tensor]:
+        both = normal(dtype, ROWS[-1], 2 * width).to(device)
+        op(out := both.new_empty((len(both), width)), both)
+        return [out]
+
+    return excess(run(op, gpu.device), run(REFERENCE.activation(dtype, width, gating), CPU), dtype)
+
+
+def lora(op: interface.Lora, gpu: Gpu, spec: LoraSpec) -> float:
+    """With a full rank in the last slot, and a part of one in the first. It empties them again."""
+    ranks, tokens = {0: -(-spec.rank // 3), spec.slots - 1: spec.rank}, 37
+    token_slots = torch.tensor([-1, *ranks, spec.slots // 2], dtype=torch.int32)
+    token_slots = token_slots[torch.arange(tokens) % 7 % len(token_slots)]
+
+    def run(op: interface.Lora, device: torch.device) -> list[Tensor]:
+        for slot, rank in ranks.items():
+            a, b = normal(spec.dtype, rank, spec.inputs), normal(spec.dtype, 1, spec.outputs, rank)
+            op.load(slot, LowRank(a, b[0], (rank * spec.inputs) ** -0.5))
+        both = normal(spec.dtype, 1, 1, tokens, spec.outputs + spec.inputs)[0, 0].to(device)
+        out, x = both.split([spec.outputs, spec.inputs], dim=1)
+        op(out, x, token_slots.to(device))
+        for slot in ranks:
+            op.load(slot, None)
+        return [both]
+
+    return excess(run(op, gpu.device), run(REFERENCE.lora(spec), CPU), spec.dtype)
 
 
 def sigmoid_gate(

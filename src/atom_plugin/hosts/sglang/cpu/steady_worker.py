@@ -84,6 +84,8 @@ class SteadyWorker:
             if attention.recurrent_plan:
                 groups.append(Group([attention.recurrent_plan], 1))
             self._steady = SteadyDecode(runner.model.decoder, groups, top_p_of_whole=True)
+        if adapters := runner.lora_manager:
+            adapters.point([req.lora_id for req in batch.reqs], [1] * len(batch.reqs))
         return _Run(attention, self._steady.enter(len(batch.reqs)), batch)
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
+from sglang.srt.layers.pooler import Pooler, PoolingType, score_and_pool
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.runtime_context import (
+    get_lora,
     get_model,
     get_parallel,
     get_schedule,
@@ -22,6 +24,7 @@ from atom_plugin.hosts.sglang.model.sampler import OurLogSoftmax
 from atom_plugin.hosts.sglang.startup.model_config import fields_of
 from atom_plugin.hosts.sglang.startup.parallelism import parallelism_of
 from atom_plugin.hosts.sglang.startup.speculation import asked_of
+from atom_plugin.hosts.sglang.startup.uses import uses_of
 from atom_plugin.models.loading import Source
 
 
@@ -55,7 +58,7 @@ class AtomModel(HostedModel):
             layers,
             asked_of(seams.RESOLVED.resolve()(get_server_args()), fields),
             settings.download_dir,
-            takes_images,
+            uses_of(get_lora(), served, takes_images),
         )
         return source
 
@@ -69,7 +72,12 @@ class AtomModel(HostedModel):
         return max((window - 1 for window in windows if window), default=None)
 
     def forward(
-        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, pp_proxy_tensors: Any = None
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        forward_batch: Any,
+        pp_proxy_tensors: Any = None,
+        get_embedding: bool = False,
     ) -> Any:
         step, mode = forward_batch, forward_batch.forward_mode
         replica_tokens = step.global_num_tokens_cpu or ()
@@ -85,12 +93,20 @@ class AtomModel(HostedModel):
             # SGLang would keep a copy for each graph. It ends a send before it replays another.
             in_graph = hidden.is_cuda and torch.cuda.is_current_stream_capturing()
             return PPProxyTensors(self.decoder.handed_on(len(hidden), copies=not in_graph))
+        if get_embedding:
+            return self._pool(hidden, step, input_ids)
         if mode.is_target_verify() or (mode.is_decode() and not step.capture_hidden_mode):
             logits = self.decoder.logits(hidden, _logits_buffer(step))
             return LogitsProcessorOutput(next_token_logits=logits)
         # A copy, since SGLang may read hidden states after the next step has run.
         with OurLogSoftmax():
             return self.logits_processor(input_ids, hidden.clone(), self.decoder, step)
+
+    def _pool(self, hidden: Tensor, step: Any, input_ids: Tensor) -> Any:
+        pooler = Pooler(PoolingType.LAST, normalize=True)
+        if self.decoder.classifier:
+            return score_and_pool(self.decoder.classifier, pooler, hidden, step, input_ids)
+        return pooler(hidden.float(), step)
 
 
 def install() -> None:

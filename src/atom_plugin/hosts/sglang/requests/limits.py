@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import HTTPException
+from sglang.srt.managers.io_struct import GenerateReqInput
 
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature
@@ -43,6 +44,8 @@ def _check_request(
     validate: Callable[..., None], manager: Any, request: Any, input_ids: Any, **kwargs: Any
 ) -> None:
     """SGLang answers a ValueError from here with status 400."""
+    if isinstance(request, GenerateReqInput) and not manager.model_config.is_generation:
+        raise ValueError("this server embeds or classifies, and does not generate text")
     for field, feature in _REQUEST_FIELDS.items():
         if getattr(request, field, None) not in (None, False):
             raise ValueError(_message(feature, field))

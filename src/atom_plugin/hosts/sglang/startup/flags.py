@@ -88,6 +88,10 @@ TABLE = FlagTable(
             ep_num_redundant_experts ep_dispatch_algorithm init_expert_location
             expert_distribution_*
         """,
+        NoEffect.ADAPTERS: """
+            lora_backend max_lora_chunk_size lora_eviction_policy lora_strict_loading
+            enable_lora_overlap_loading experts_shared_outer_loras lora_use_virtual_experts
+        """,
         NoEffect.STATE: "mamba_ssm_dtype mamba_backend linear_attn_*backend *mamba_cache_*round*",
         NoEffect.LOADER: "model_loader_extra_config custom_weight_loader weight_loader_*",
     },

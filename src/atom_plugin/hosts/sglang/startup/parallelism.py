@@ -44,11 +44,10 @@ def place_on_machine() -> tuple[int, int]:
     return index % count, count
 
 
-def check(server_args: Any, hf_config: Any) -> None:
-    flags = seams.RESOLVED.resolve()(server_args)
+def flags_of(flags: Any, hf_config: Any) -> Flags:
     sizes = parallelism_of(flags, hf_config)
     in_step = "--enable-dp-attention" if flags.enable_dp_attention else "--attn-dp-size"
-    asked = Flags(
+    return Flags(
         tensor_parallel="--tp-size" if flags.tp_size > 1 else "",
         stages="--pp-size" if sizes.stages > 1 else "",
         replicas="--dp-size" if flags.dp_size > 1 else "",
@@ -57,11 +56,16 @@ def check(server_args: Any, hf_config: Any) -> None:
         kv_transfer="--disaggregation-mode" if flags.disaggregation_mode != "null" else "",
         speculation="--speculative-algorithm" if flags.speculative_algorithm else "",
     )
+
+
+def check(server_args: Any, hf_config: Any) -> None:
+    flags = seams.RESOLVED.resolve()(server_args)
+    sizes, asked = parallelism_of(flags, hf_config), flags_of(flags, hf_config)
     asked.check(hf_config)
     refuse({Feature.SCALE_OUT: not is_ours(hf_config) and flags.ep_size > 1 and "--ep-size"})
     refuse_together(asked.stages, [asked.kv_transfer, asked.lockstep])
     if sizes.replicas_share_experts:
-        _require_divisor(in_step, sizes.replicas, flags.tp_size)
+        _require_divisor(asked.lockstep, sizes.replicas, flags.tp_size)
     _require_divisor("--ep-size", flags.ep_size, flags.tp_size)
     sizes.check_sizes(hf_config, seams.STAGE_LAYERS.resolve())
     if asked.kv_transfer:

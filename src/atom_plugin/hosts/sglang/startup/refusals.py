@@ -11,12 +11,11 @@ from atom_plugin.hosts.features import Feature, refuse
 from atom_plugin.hosts.flags import SAFETENSORS_LOADERS, spelt
 from atom_plugin.hosts.hand_over import is_our_hybrid, is_ours
 from atom_plugin.hosts.sglang import HOST, seams
-from atom_plugin.hosts.sglang.startup import hybrids, parallelism
+from atom_plugin.hosts.sglang.startup import hybrids, parallelism, uses
 from atom_plugin.models.config_file import takes_images
 
 # Each of these fields of ServerArgs must keep its default, or have a value in _HARMLESS.
 FLAGS = {
-    Feature.LORA: ["enable_lora", "lora_paths"],
     Feature.BATCH_OVERLAP: ["enable_two_batch_overlap", "enable_single_batch_overlap"],
     Feature.EXPERT_BALANCING: ["enable_eplb", "elastic_ep_backend", "moe_dp_size", "dwdp_size"],
     Feature.ALL_TO_ALL: ["moe_a2a_backend"],
@@ -46,7 +45,6 @@ FLAGS = {
         "prefill_only_disable_kv_cache",
     ],
     Feature.QUANTISATION: ["modelopt_quant", "quantize_and_serve"],
-    Feature.POOLING: ["is_embedding"],
     Feature.TOWER_OPTIONS: ["encoder_only", "language_only"],
     Feature.DIFFUSION: ["dllm_algorithm"],
     Feature.FRONT_END: ["tokenizer_worker_num"],
@@ -133,7 +131,8 @@ def check_model(server_args: Any, model: Any) -> None:
             Feature.SPECULATION: not ours
             and server_args.speculative_algorithm
             and "--speculative-algorithm",
-            Feature.POOLING: not model.is_generation,
+            Feature.POOLING: not (model.is_generation or ours)
+            and ("--is-embedding" if server_args.is_embedding else True),
             Feature.MULTIMODAL: not takes_images(model.hf_config)
             and (
                 bool(model.is_multimodal)
@@ -157,6 +156,7 @@ def check_model(server_args: Any, model: Any) -> None:
 
 
 def check_for_config(server_args: Any, hf_config: Any) -> None:
+    uses.check(server_args, hf_config)
     parallelism.check(server_args, hf_config)
     if is_our_hybrid(hf_config):
         hybrids.check(server_args)

@@ -14,7 +14,14 @@ from atom_plugin import activation
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts import hand_over, images, online_quantisation, quantisation, report, stopping
 from atom_plugin.hosts.sglang import NAME, seams
-from atom_plugin.hosts.sglang.startup import flags, model_config, parallelism, refusals, speculation
+from atom_plugin.hosts.sglang.startup import (
+    flags,
+    model_config,
+    parallelism,
+    refusals,
+    speculation,
+    uses,
+)
 from atom_plugin.kernels.selection import on_gpu
 from atom_plugin.models.config_file import TAKES_IMAGES
 from atom_plugin.models.registry import ARCHITECTURES, WITH_IMAGES
@@ -57,6 +64,7 @@ def _resolve(models: dict[str, type], server_args: Any, stock_step: Callable[[An
     if with_tower:
         model_config.pass_on(server_args, TAKES_IMAGES, True)
     _set_variables()
+    uses.set_defaults(server_args, whole)
     refusals.check_flags(server_args)
     served = seams.MODEL_CONFIG.resolve()(server_args)
     if online:

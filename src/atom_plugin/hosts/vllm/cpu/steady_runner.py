@@ -66,11 +66,14 @@ class SteadyRunner(StandaloneCPUModelRunner):
         in_prompt = (states.prefill_len_np[requests] > cached.num_computed_tokens).any()
         if in_prompt or self.sampler.get_logprobs_dims(requests) is not None:
             return None
+        if self.lora_config:
+            adapters = self.lora_state.get_activate_loras(cached.req_ids)
+            self.lora_manager.point(adapters, self.lora_state.lora_ids[requests])
         return _Run(self, self._steady.enter(len(requests)), list(cached.req_ids), requests)
 
     @functools.cached_property
     def _can_be_steady(self) -> bool:
-        """Adapters have been refused. These are the runner's other duties in a step."""
+        """These are the runner's other duties in a step."""
         sampler = self.sampler
         return (
             steady_decode.can_serve(HOST, self.model)

@@ -20,11 +20,12 @@ from atom_plugin.hosts.vllm.cpu.platform import sizes_own_cache  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.speculating_runner import SpeculatingRunner  # noqa: E402
 from atom_plugin.hosts.vllm.cpu.steady_runner import SteadyRunner  # noqa: E402
 from atom_plugin.hosts.vllm.model import classes  # noqa: E402
+from atom_plugin.hosts.vllm.model.lora import LoadsAdapters  # noqa: E402
 from atom_plugin.hosts.vllm.model.verification import verify_and_announce  # noqa: E402
 from atom_plugin.hosts.vllm.startup import parallelism  # noqa: E402
 
 
-class AtomWorker(CPUWorker):
+class AtomWorker(LoadsAdapters, CPUWorker):
     def __init__(self, vllm_config: Any, local_rank: int, *args: Any, **kwargs: Any) -> None:
         self._sizes = parallelism.parallelism_of(vllm_config)
         index = parallelism.local_index(vllm_config, local_rank)
@@ -49,7 +50,7 @@ class AtomWorker(CPUWorker):
 
     @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        classes.register_with_tower(self.model_config.hf_config)
+        classes.prepare_worker(self.vllm_config)
         super().load_model(*args, **kwargs)
         loading.set_torch_threads(self.get_model())
 
@@ -77,7 +78,7 @@ class AtomWorker(CPUWorker):
     def compile_or_warm_up_model(self) -> Any:
         """vLLM's warm-up runs real requests, so what would break on the first one breaks here."""
         times = super().compile_or_warm_up_model()
-        if self.model_runner.is_last_pp_rank:
+        if self.model_runner.is_last_pp_rank and self.model_config.runner_type == "generate":
             report.require_ours("sampler", type(self.model_runner.sampler), sampler.AtomSampler)
         verify_and_announce(self.vllm_config, self.get_model())
         return times

@@ -9,6 +9,7 @@ from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST, seams
 from atom_plugin.hosts.vllm.gpu import speculator
 from atom_plugin.hosts.vllm.model import classes
+from atom_plugin.hosts.vllm.model.lora import LoadsAdapters
 from atom_plugin.hosts.vllm.model.verification import check_caches, verify_and_announce
 
 SEAMS = (
@@ -25,10 +26,10 @@ HOST.check([*SEAMS, *seams.CACHE_LAYER, *speculator.SEAMS])
 speculator.CHOICE.wrap(speculator.choose)
 
 
-class AtomGpuWorker(Worker):
+class AtomGpuWorker(LoadsAdapters, Worker):
     @stopping.exit_on_refusal()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        classes.register_with_tower(self.model_config.hf_config)
+        classes.prepare_worker(self.vllm_config)
         runner = self.model_runner
         runner.use_aux_hidden_state_outputs = False
         super().load_model(*args, **kwargs)

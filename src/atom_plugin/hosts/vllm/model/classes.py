@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from vllm import ModelRegistry
 
+from atom_plugin.hosts.vllm.model import lora, pooling
 from atom_plugin.hosts.vllm.model.wrapper import served_fields
 from atom_plugin.models import hybrid
 from atom_plugin.models.config import Config
 from atom_plugin.models.config_file import takes_images
-from atom_plugin.models.registry import ARCHITECTURES, DRAFT_HEADS, HYBRIDS
+from atom_plugin.models.registry import ARCHITECTURES, CLASSIFIERS, DRAFT_HEADS, HYBRIDS, POOLED
 
 
 class Hybrid:
@@ -36,8 +37,21 @@ class Hybrid:
 
 
 def register(model_class: type) -> None:
-    for architecture in (*ARCHITECTURES, *DRAFT_HEADS):
+    for architecture in (*ARCHITECTURES.keys() - POOLED.keys(), *DRAFT_HEADS):
         ModelRegistry.register_model(architecture, _for_text(model_class, architecture in HYBRIDS))
+    for architecture in POOLED:
+        ModelRegistry.register_model(
+            architecture, pooling.pooled(model_class, architecture in CLASSIFIERS)
+        )
+
+
+def prepare_worker(vllm_config: Any) -> None:
+    """Each of these imports much, so only what the flags need is put in."""
+    register_with_tower(vllm_config.model_config.hf_config)
+    if vllm_config.lora_config:
+        lora.install()
+    if vllm_config.model_config.runner_type == "pooling":
+        pooling.install()
 
 
 def register_with_tower(hf_config: Any) -> None:

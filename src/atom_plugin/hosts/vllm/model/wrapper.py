@@ -6,7 +6,7 @@ The API server imports this to inspect the class, so what only a worker needs is
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from atom_plugin.hosts.hf_config import fields_of
 from atom_plugin.hosts.loading import HostedModel
 from atom_plugin.kernels.interface import Plan
 from atom_plugin.layers.state import PagedKV, RecurrentState
-from atom_plugin.models.config_file import takes_images
 from atom_plugin.models.loading import Source
 from atom_plugin.speculation.drafter import PREFIX
 
@@ -33,7 +32,10 @@ def served_fields(model_config: Any) -> dict[str, Any]:
 
 
 class AtomModel(HostedModel):
-    supports_pp = True
+    supports_pp = supports_lora = True
+    # vLLM asks for these of a model that takes adapters. Our own manager needs neither.
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}
+    embedding_modules: ClassVar[dict[str, str]] = {}
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
@@ -47,6 +49,7 @@ class AtomModel(HostedModel):
         from atom_plugin.hosts.vllm.model.recurrent import StateLayer
         from atom_plugin.hosts.vllm.startup import connectors, parallelism
         from atom_plugin.hosts.vllm.startup.speculation import asked_of
+        from atom_plugin.hosts.vllm.startup.uses import uses_of
 
         config = vllm_config.model_config
         cache_dir = vllm_config.load_config.download_dir
@@ -60,7 +63,7 @@ class AtomModel(HostedModel):
             parallelism.stage_layers(vllm_config)[get_pp_group().rank_in_group],
             asked_of(vllm_config),
             cache_dir,
-            takes_images(config.hf_config),
+            uses_of(vllm_config),
         )
         # These are never run. They tell vLLM what KV memory we need, and receive it.
         self.caches: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from atom_plugin.hosts import request_checks as checks
 from atom_plugin.hosts.error_replies import ErrorReplies
 from atom_plugin.hosts.seams import Seam
 from atom_plugin.hosts.vllm import HOST
-from atom_plugin.hosts.vllm.requests import kv_transfer, limits
+from atom_plugin.hosts.vllm.requests import kv_transfer, limits, lora
 
 _PROCESS = Seam(
     "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
@@ -53,6 +53,7 @@ def _checking(process_inputs: Callable[..., Any]) -> Callable[..., Any]:
             request = process_inputs(processor, request_id, prompt, params, *args, **kwargs)
             names = ("request_id", "session_id", "cache_salt", "priority")
             checks.check_encodable({name: getattr(request, name) for name in names})
+            lora.check(request.lora_request)
             if request.sampling_params is not None:
                 _check_sampling(request.sampling_params, processor.model_config)
                 extras = request.sampling_params.extra_args or {}

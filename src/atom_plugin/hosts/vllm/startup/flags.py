@@ -67,6 +67,11 @@ TABLE = FlagTable(
             enable_ep_weight_filter
         """,
         NoEffect.EXPERTS: "expert_placement_strategy",
+        NoEffect.ADAPTERS: """
+            fully_sharded_loras lora_split_k_reduction lora_dtype specialize_active_lora
+            max_expert_lora_rank enable_mixed_moe_lora_format enable_moe_shared_loras
+            max_lora_cls_labels
+        """,
         NoEffect.STATE: "mamba_*dtype mamba_*backend mamba_ssu_algorithm *mamba_cache_*round*",
     },
 )

@@ -36,13 +36,13 @@ def stage_layers(config: Any) -> list[range]:
     return parallelism_of(config).stage_layers(config.model_config.hf_config, partition)
 
 
-def check(config: Any) -> None:
+def flags_of(config: Any) -> Flags:
     sizes, model = parallelism_of(config), config.model_config
     replicas = "--data-parallel-size" if sizes.replicas > 1 else ""
     lockstep = "--enable-expert-parallel across replicas"
     if not sizes.replicas_share_experts:
         lockstep = "an external load balancer for replicas with experts"
-    Flags(
+    return Flags(
         tensor_parallel="--tensor-parallel-size" if sizes.tp_size > 1 else "",
         stages="--pipeline-parallel-size" if sizes.stages > 1 else "",
         replicas=replicas,
@@ -50,10 +50,15 @@ def check(config: Any) -> None:
         nodes="--nnodes" if sizes.nodes > 1 else "",
         kv_transfer=transfer_flag(config),
         speculation="--speculative-config" if config.speculative_config else "",
-    ).check(model.hf_config)
+    )
+
+
+def check(config: Any) -> None:
+    sizes, model = parallelism_of(config), config.model_config
+    flags_of(config).check(model.hf_config)
     if model.is_moe or not config.parallel_config.enable_expert_parallel:  # Or vLLM refuses it.
         sizes.check_sizes(model.hf_config, seams.STAGE_LAYERS.resolve())
-    if replicas and isinstance(config.additional_config, dict):
+    if sizes.replicas > 1 and isinstance(config.additional_config, dict):
         config.additional_config = {**config.additional_config, _KEY: _counts(config)}
 
 

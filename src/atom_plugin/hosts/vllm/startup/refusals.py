@@ -9,13 +9,14 @@ from atom_plugin.hosts.flags import spelt
 from atom_plugin.hosts.hand_over import is_our_hybrid, is_ours
 from atom_plugin.hosts.loading import FP8_CACHES
 from atom_plugin.hosts.vllm import SCHEDULER
-from atom_plugin.hosts.vllm.startup import connectors, parallelism
+from atom_plugin.hosts.vllm.startup import connectors, parallelism, uses
 from atom_plugin.models.config_file import takes_images
 
 
 def check_config(config: Any) -> None:
     refuse({**_of_engine(config), **(_of_model(config) if config.model_config else {})})
     if config.model_config:
+        uses.check(config)
         parallelism.check(config)
         connectors.check(config)
 
@@ -35,7 +36,6 @@ def _flags(**asked: object) -> str:
 def _of_engine(config: Any) -> Mapping[Feature, object]:
     parallel, offload = config.parallel_config, config.offload_config
     return {
-        Feature.LORA: _flags(enable_lora=config.lora_config),
         Feature.BATCH_OVERLAP: _flags(
             enable_dbo=parallel.enable_dbo,
             ubatch_size=parallel.data_parallel_size > 1 and parallel.ubatch_size > 1,
@@ -87,8 +87,6 @@ def _of_model(config: Any) -> Mapping[Feature, object]:
             enable_expert_parallel=not ours and config.parallel_config.enable_expert_parallel
         ),
         Feature.QUANTISATION: _flags(quantization_config=ours and model.quantization_config),
-        Feature.POOLING: model.runner_type != "generate"
-        and (_flags(runner=model.runner != "auto", convert=model.convert != "auto") or True),
         Feature.MULTIMODAL: model.is_multimodal_model and not ours,
         Feature.TOWER_OPTIONS: takes_images(model.hf_config)
         and _flags(

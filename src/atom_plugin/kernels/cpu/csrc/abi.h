@@ -11,7 +11,7 @@ enum {
     PACK, EMBED, LINEAR, HEAD_LINEAR, NORM, ROUTE, EXPERTS,
     ROTATE_AND_CACHE, ATTEND, SELECT, LOG_SOFTMAX, SAMPLE,
     COPY, SCALE_BY_POSITION, JOIN_RANKS, ALL_REDUCE, ALL_GATHER, NORM_ACROSS_RANKS,
-    PIN_THREADS, PLACE_MEMORY, DELTA_NET, SIGMOID_GATE, MULTI_AXIS_ROPE, OPS
+    PIN_THREADS, PLACE_MEMORY, DELTA_NET, SIGMOID_GATE, MULTI_AXIS_ROPE, LORA, OPS
 };
 
 // Weights are packed in panels of PANEL outputs, each one stream over all the inputs.
@@ -20,7 +20,7 @@ enum { PANEL = 16, UNIT = 2 * PANEL, CHUNK = 32 };
 // A quantised panel is cut into spans of inputs, each led by its outputs' scales.
 enum { MAX_SPAN = 256 };  // so that a span's integer sums fit in 32 bits
 enum { MAX_HEAD_DIM = 576, MAX_INDEX_HEADS = 128, MAX_EXPERTS = 1024, NO_TOKEN = -1 };
-enum { MAX_KEY_DIM = 256, MAX_CONV_WIDTH = 16, PADDING_SLOT = 0, ROPE_AXES = 3 };
+enum { MAX_KEY_DIM = 256, MAX_CONV_WIDTH = 16, PADDING_SLOT = 0, ROPE_AXES = 3, MAX_LORA_RANK = 512 };
 
 typedef struct {
     char *data;
@@ -71,6 +71,9 @@ typedef struct {
     Weights weights;
     i64 tokens, out_dtype;
     Rows x, out;
+    // Of a gated one, or NULL. A token that has a slot has a row of updates: the gate's, then up's.
+    const int32_t *token_slots;
+    Rows updates;
 } Linear;
 
 typedef struct {
@@ -166,6 +169,16 @@ typedef struct {
     const int32_t *axes;  // of each frequency
     i64 angle_rows, angle_width;
 } MultiAxisRope;
+
+typedef struct {
+    i64 dtype, inputs, outputs, slots;
+    Rows a, b;  // a row for each slot, in panels
+    const int32_t *ranks;  // 0 where a slot has no update
+    const float *scales;
+    i64 tokens;
+    const int32_t *token_slots;  // negative for none
+    Rows x, out;
+} Lora;
 
 typedef struct {
     i64 rows, width;

@@ -102,8 +102,8 @@ static Error experts(const void *arguments) {
                 return "an expert id is out of range";
     Mixture job = {.call = call};
     if (!reserve_mixture(&job, min(call->tokens, SLAB_ROWS) * call->slots)) return OUT_OF_MEMORY;
-    const Linear gate_up = {call->gate_up, 0, call->down.dtype, call->x, job.inner};
-    const Linear down = {call->down, 0, F32, job.inner, job.results};
+    const Linear gate_up = {call->gate_up, 0, call->down.dtype, .x = call->x, .out = job.inner};
+    const Linear down = {call->down, 0, F32, .x = job.inner, .out = job.results};
     i64 starts[MAX_EXPERTS + 2];
     for (i64 parts = ceil_div(call->tokens, SLAB_ROWS), i = 0; i < parts; i++) {
         job.tokens = part_of(call->tokens, parts, i);

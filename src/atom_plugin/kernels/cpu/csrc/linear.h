@@ -105,6 +105,28 @@ static void finish_row(const Linear *call, char *out, const float *sums, Range c
     else finish_row_as(BF16, false, w, out, sums, columns);
 }
 
+// Moves a row of adapters' updates into its sums, and leaves zeros for the next layer to add to.
+INLINE void take_updates_as(const int dtype, const Linear *call, i64 token, float *sums,
+                            Range columns) {
+    const i64 outputs = call->weights.outputs, size = size_of(dtype);
+    const Range features = {columns.first / 2, min(columns.end / 2, outputs)};
+    for (int is_up = 0; is_up < 2; is_up++) {
+        char *half = row(call->updates, token) + is_up * outputs * size;
+        for (i64 i = 0; i < length(features); i += LANES) {
+            float *sum = sums + i / PANEL * UNIT + is_up * PANEL + i % PANEL;
+            store(sum, load(sum) + get(dtype, half, features.first + i, outputs));
+            // Two rows on, so that they arrive before they are needed.
+            __builtin_prefetch(half + 2 * call->updates.stride + (features.first + i) * size, 1);
+        }
+        memset(half + features.first * size, 0, length(features) * size);
+    }
+}
+
+static void take_updates(const Linear *call, i64 token, float *sums, Range columns) {
+    if (call->out_dtype == BF16) take_updates_as(BF16, call, token, sums, columns);
+    else take_updates_as(call->out_dtype, call, token, sums, columns);
+}
+
 static void multiply_block(const Slab *slab, Range tiles, Range columns) {
     ALIGNED float sums[BLOCK_ROWS][SUMS_STEP];
     const Weights *w = &slab->call.weights;
@@ -151,8 +173,11 @@ static void multiply_block(const Slab *slab, Range tiles, Range columns) {
             }
         }
     }
-    for (i64 r = 0; r < rows; r++)
+    for (i64 r = 0; r < rows; r++) {
+        if (slab->call.token_slots && slab->call.token_slots[first_row + r] >= 0)
+            take_updates(&slab->call, first_row + r, sums[r], columns);
         finish_row(&slab->call, row(slab->call.out, first_row + r), sums[r], columns);
+    }
 }
 
 static void multiply_part(const void *job, i64 task) {
@@ -218,6 +243,8 @@ static Error head_linear(const void *arguments) {
             own->tokens = rows.end - rows.first;
             own->x.data = row(first->x, rows.first) + head * call->x_step;
             own->out.data = row(first->out, rows.first) + head * call->out_step;
+            if (own->token_slots)
+                own->token_slots += rows.first, own->updates.data = row(first->updates, rows.first);
         }
         multiply_slabs(slabs, call->heads, staging);
     }

@@ -52,6 +52,7 @@ i64 atom_size_of(i64 op) {
         [DELTA_NET] = sizeof(DeltaNet),
         [SIGMOID_GATE] = sizeof(SigmoidGate),
         [MULTI_AXIS_ROPE] = sizeof(MultiAxisRope),
+        [LORA] = sizeof(Lora),
         [OPS] = sizeof(Step),
     };
     return 0 <= op && op <= OPS ? sizes[op] : 0;

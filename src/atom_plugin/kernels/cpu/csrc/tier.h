@@ -34,6 +34,7 @@ PRAGMA(GCC target(TARGET))
 #include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
+#include "lora.h"
 #include "norm.h"
 #include "norm_across_ranks.h"
 #include "rope.h"
@@ -70,4 +71,5 @@ const Op TIER[OPS] = {
     [DELTA_NET] = delta_net,
     [SIGMOID_GATE] = sigmoid_gate,
     [MULTI_AXIS_ROPE] = multi_axis_rope,
+    [LORA] = lora,
 };
