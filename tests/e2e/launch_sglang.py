@@ -52,9 +52,9 @@ def command(options, port, scratch):
     if options.stages > 1:
         argv += ["--pp-size", options.stages]
     if options.replicas > 1:
-        argv += ["--dp-size", options.replicas]
+        argv += ["--attn-dp-size" if options.deals_experts else "--dp-size", options.replicas]
     if options.deals_experts:
-        argv += ["--ep-size", ranks, *["--enable-dp-attention"] * (options.replicas > 1)]
+        argv += ["--ep-size", ranks]
     if options.tools:
         argv += ["--tool-call-parser", "hermes"]
     return [str(argument) for argument in argv], env

@@ -33,7 +33,7 @@ REFUSED = {
     "sglang": [
         (MIXTRAL, "--tp-size 16 --ep-size 16", "8 experts cannot be dealt to 16 .* 1, 2, 4, 8$"),
         (MIXTRAL, "--tp-size 4 --ep-size 3", "--ep-size asks for 3 groups.*: 1, 2, 4$"),
-        (MIXTRAL, "--tp-size 4 --dp-size 3 --enable-dp-attention", "3 groups.*: 1, 2, 4$"),
+        (MIXTRAL, "--tp-size 4 --attn-dp-size 3", "--attn-dp-size asks for 3 groups.*: 1, 2, 4$"),
         (LLAMA, "--pp-size 33", "32 layers in 33 pipeline stages.* from 1 to 32"),
         (GPT2, "--pp-size 2", r"not ours \(drop --pp-size\)"),
         (HYBRID, "--page-size 16", "pages of one token.* --disable-radix-cache"),

@@ -46,7 +46,8 @@ def install() -> None:
 
 def cache_of(pool: Any, layer: int) -> RecurrentCache:
     """`pool` is SGLang's pool of requests."""
-    return RecurrentCache(pool.mamba2_layer_cache(layer).temporal.flatten(1))
+    state = pool.mamba_pool.mamba2_layer_cache(pool.mamba_map[layer])
+    return RecurrentCache(state.temporal.flatten(1))
 
 
 def _replace_property(seam: Seam, ours: Callable[[Any], Any]) -> None:

@@ -19,7 +19,7 @@ _GPU_TRANSPORTS = (*_CPU_TRANSPORTS, "mori", "nixl")
 def parallelism_of(flags: Any, hf_config: Any) -> Parallelism:
     """`flags` are the resolved ones, or a scheduler's `get_parallel()`."""
     apart, together = flags.dp_size, flags.attn_dp_size
-    if flags.enable_dp_attention and together == 1:  # the older spelling
+    if _is_older_spelling(flags) and together == 1:
         apart, together = 1, apart
     has_experts = expert_count(hf_config) > 0
     return Parallelism(
@@ -46,7 +46,7 @@ def place_on_machine() -> tuple[int, int]:
 
 def flags_of(flags: Any, hf_config: Any) -> Flags:
     sizes = parallelism_of(flags, hf_config)
-    in_step = "--enable-dp-attention" if flags.enable_dp_attention else "--attn-dp-size"
+    in_step = "--enable-dp-attention" if _is_older_spelling(flags) else "--attn-dp-size"
     return Flags(
         tensor_parallel="--tp-size" if flags.tp_size > 1 else "",
         stages="--pp-size" if sizes.stages > 1 else "",
@@ -103,3 +103,8 @@ def _require_divisor(flag: str, size: int, tp_size: int) -> None:
 
 def _local_processes(processes: int, nodes: int) -> int:
     return max(processes // nodes, 1)
+
+
+def _is_older_spelling(flags: Any) -> bool:
+    """Of --attn-dp-size. SGLang 1.0 has only the newer."""
+    return seams.BEFORE_1_0 and flags.enable_dp_attention
