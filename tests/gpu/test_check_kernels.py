@@ -36,6 +36,7 @@ def test_every_op_has_an_error_and_a_time(table, monkeypatch, name):
         "rotary",
         "attention",
         "delta_net",
+        "lora",
         "log_softmax",
     }
     assert {row[0] for row in rows} == ops

@@ -13,7 +13,7 @@ from atom_plugin.kernels.aiter import calls
 from atom_plugin.kernels.aiter.backend import AiterBackend
 from atom_plugin.kernels.aiter.calls import dense as dense_calls
 from atom_plugin.kernels.gpu import INTERPRETER
-from atom_plugin.kernels.interface import ExpertWeights, Projection, Routing
+from atom_plugin.kernels.interface import ExpertWeights, LoraSpec, Projection, Routing
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.triton.sampler import BatchedSampler
@@ -40,6 +40,7 @@ PROBLEMS = {
     "input_rounding": (CODED,),
     "head_linear": (WEIGHT.view(4, 10, 32),),
     "indexer": (AttentionSpec(4, 1, 16, 1.0, torch.float32, latent=0, index_topk=8),),
+    "lora": (LoraSpec(2, 8, 40, 32, torch.float32),),
     "sampler": (),
 }
 
@@ -86,6 +87,12 @@ class Wrong(TritonBackend):
 
     def delta_net(self, spec, weights):
         return super().delta_net(spec, replace(weights, dt_bias=weights.dt_bias + 1))
+
+    def lora(self, spec):
+        op = super().lora(spec)
+        load = op.load
+        op.load = lambda slot, update: load(slot, update and update._replace(scale=1.0))
+        return op
 
     def sampler(self):
         sampler = BatchedSampler()

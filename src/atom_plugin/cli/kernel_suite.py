@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from atom_plugin.contract import AttentionSpec, DeltaNetSpec
-from atom_plugin.kernels.interface import Backend, Gating, Routing, Unsupported
+from atom_plugin.kernels.interface import Backend, Gating, LoraSpec, Routing, Unsupported
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.kernels.verify import (
     attention_check,
@@ -37,6 +37,7 @@ _FACTORIES = (
     "vocabulary",
     "attention",
     "delta_net",
+    "lora",
     "sampler",
 )
 _SHOWN_AS = {"rotate_and_cache": "rotary", "select": "indexer"}
@@ -87,6 +88,8 @@ def problems(dtype: torch.dtype, full_size: bool) -> list[Problem]:
         for op, gated in (("linear", False), ("gated_linear", True)):
             shape = tokens, hidden, inner
             add(op, f"{rows} -> {inner}", cases.linear, dtype, *shape, hidden < 100, gated)
+        adapters = LoraSpec(4, 16, inner, hidden, dtype)
+        add("lora", f"{rows} -> {inner}, 4 of rank 16", cases.lora, adapters, tokens)
         add("logits", f"{rows} -> {entries}", cases.vocabulary, dtype, tokens, entries, hidden)
 
     grouped = Routing(

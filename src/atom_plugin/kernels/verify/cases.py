@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from atom_plugin.contract import LowRank
 from atom_plugin.kernels.interface import (
     SILU,
     Backend,
     ExpertChoice,
     ExpertWeights,
     Gating,
+    LoraSpec,
     Projection,
     Router,
     Routing,
@@ -172,6 +174,18 @@ def head_linear(
     op = backend.head_linear(make.normal(heads, outputs, inputs, scale=inputs**-0.5))
     out, x = make.normal(tokens, heads, outputs + 8), make.normal(tokens, heads, inputs + 16)
     op(out[..., :outputs], x[..., :inputs])
+    return [out]
+
+
+def lora(backend: Backend, spec: LoraSpec, tokens: int) -> list[Tensor]:
+    """Every slot is full, and the tokens take the slots, and none, in turn."""
+    make, op = Inputs(backend, spec.dtype), backend.lora(spec)
+    for slot in range(spec.slots):
+        a, b = make.normal(spec.rank, spec.inputs), make.normal(spec.outputs, spec.rank)
+        op.load(slot, LowRank(a, b, (spec.rank * spec.inputs) ** -0.5))
+    token_slots = torch.arange(1, tokens + 1, dtype=torch.int32) % (spec.slots + 1) - 1
+    out = make.normal(tokens, spec.outputs)
+    op(out, make.normal(tokens, spec.inputs), token_slots.to(backend.device))
     return [out]
 
 
