@@ -27,7 +27,7 @@ def _resolve(model, flags=""):
     return {
         "platform": [each.__name__ for each in type(current_platform).__mro__[:2]],
         "device": (config.device_config.device_type, current_platform.dist_backend),
-        "worker": (type(built).__name__, worker.__base__.__module__),
+        "worker": (type(built).__name__, worker.__bases__[-1].__module__),
         "model": model_class.__name__,
         "scheduler": config.scheduler_config.get_scheduler_cls().__name__,
         "async": config.scheduler_config.async_scheduling,

@@ -164,11 +164,11 @@ def _mend(model: Any, hf_overrides: Any) -> None:
     config, source = model.hf_config, model.hf_config_path or model.model
     overrides = hf_overrides if isinstance(hf_overrides, dict) else {}  # or a function
     architecture = (config.architectures or [""])[0]
+    if architecture.endswith("Model") and "architectures" not in overrides and not on_gpu():
+        architecture_of(read_raw(source, model.revision))  # vLLM makes up such a name for none.
     if hand_over.is_ours(config):
         if overrides:
             hf_config.apply_overrides(config, overrides, source, model.revision)
         check_values(config.to_dict())
-    elif architecture.endswith("Model") and "architectures" not in overrides and not on_gpu():
-        architecture_of(read_raw(source, model.revision))  # vLLM makes up such a name for none.
     if model.dtype == "auto":
         hf_config.fill_in_dtype(config, model.model, model.revision)
