@@ -1,6 +1,6 @@
 """Requests that end a stock host or get a 500 from it, and that patches/ cures too."""
 
-from tests.conftest import HOST
+from tests.conftest import HOST, is_since
 
 _COMPLETION = {"prompt": [5, 6], "max_tokens": 3}
 _NATIVE = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 3}}
@@ -9,7 +9,7 @@ _BY_HOST = {
     "vllm": [
         ("/v1/completions", _COMPLETION | {"seed": 2**63 - 1, "n": 2}, None),
         ("/v1/completions", _COMPLETION | {"repetition_penalty": 1e300}, "repetition_penalty"),
-        ("/v1/completions", _COMPLETION | {"top_k": 2**70}, None),
+        ("/v1/completions", _COMPLETION | {"top_k": 2**70}, "top_k" if is_since("0.36") else None),
     ],
     "sglang": [
         ("/v1/completions", _COMPLETION | {"top_k": 2**31}, None),

@@ -1,9 +1,11 @@
 """Divisions that cannot be served stop start-up, with the cause, before any process is started."""
 
+import json
+
 import pytest
 
 from atom_plugin.errors import AtomError
-from tests.conftest import HOST
+from tests.conftest import HOST, is_since
 from tests.hosts.forks import starter
 from tests.hosts.quantised_configs import GPT2, LLAMA, quantised
 
@@ -12,8 +14,9 @@ HYBRID = "Qwen3NextForCausalLM", "qwen3_next"  # of whose layers every fourth ha
 NGRAM = """--speculative-config '{"method": "ngram", "num_speculative_tokens": 2}'"""
 
 
-def connector(name):
-    return f"""--kv-transfer-config '{{"kv_connector": "{name}", "kv_role": "kv_both"}}'"""
+def connector(name, **options):
+    config = {"kv_connector": name, "kv_role": "kv_both", **options}
+    return f"--kv-transfer-config '{json.dumps(config)}'"
 
 
 REFUSED = {
@@ -46,6 +49,8 @@ REFUSED = {
         ),
     ],
 }[HOST]
+if HOST == "vllm" and is_since("0.36"):
+    REFUSED += [(LLAMA, connector("NixlConnector", enable_kv_checksum=True), "drop enable_kv_c")]
 
 
 def _resolve(model, flags):

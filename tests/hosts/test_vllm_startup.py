@@ -11,6 +11,7 @@ import pytest
 from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature
 from atom_plugin.hosts.vllm import seams
+from tests.conftest import is_since
 from tests.e2e.server import LOOPBACK
 from tests.hosts.forks import config_only
 from tests.hosts.quantised_configs import FP8, LLAMA, each_refusal, quantised
@@ -48,6 +49,7 @@ def test_defaults_and_the_flags_that_override_them(in_host, llama):
         ("--cpu-offload-gb 1", "WEIGHT_OFFLOAD"),
         ("--load-format dummy", "LOAD_FORMAT"),
         ("--enable-sleep-mode", "SLEEP"),
+        *([("""--model-share-config '{"port": 1}'""", "LOAD_FORMAT")] if is_since("0.36") else []),
     ],
 )
 def test_a_refused_flag_is_named_and_documented(in_host, llama, flags, feature):
@@ -116,7 +118,7 @@ def _start_after_upgrade(model, seam):
 
 @pytest.mark.parametrize("seam", [seams.LOGPROBS, seams.WORKER[0]], ids=["reordered", "removed"])
 def test_a_moved_seam_is_refused(in_host, llama, seam):
-    named = f"{re.escape(seam.target)} .*Supported versions: 0.35.0, 0.34.0"
+    named = f"{re.escape(seam.target)} .*Supported versions: 0.35.0, 0.36.0, 0.34.0"
     with pytest.raises(AtomError, match=named):
         in_host(_start_after_upgrade, llama, seam)
 

@@ -4,6 +4,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from atom_plugin.hosts.vllm.cpu import runner_ops
@@ -24,6 +25,7 @@ class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         runner_ops.install()
         _cpu_ops.gumbel_sample_cpu = gumbel_sample
+        topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
         super().__init__(*args, **kwargs)
 
 

@@ -2,5 +2,5 @@
 
 from atom_plugin.hosts.seams import Host
 
-HOST = Host("vllm", supported=("0.35.0", "0.34.0"))
+HOST = Host("vllm", supported=("0.35.0", "0.36.0", "0.34.0"))
 SCHEDULER = "atom_plugin.hosts.vllm.scheduler.AtomScheduler"  # Operators name it, so it stays.

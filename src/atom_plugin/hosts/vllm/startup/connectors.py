@@ -21,6 +21,9 @@ def check(config: Any) -> None:
     if name not in served or transfer.kv_connector_module_path:
         fix = f"in --kv-transfer-config, choose among {', '.join(served)}"
         raise AtomError(f"we do not serve the KV connector {name}", fix)
+    if getattr(transfer, "enable_kv_checksum", False):  # since vLLM 0.36
+        fix = "drop enable_kv_checksum from --kv-transfer-config"
+        raise AtomError("vLLM's checksums do not know the layout of our caches", fix)
     if name != _EXAMPLE:
         return
     # It has one file for all the ranks, and saves a whole prompt after its first chunk.

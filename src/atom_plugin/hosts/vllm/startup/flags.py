@@ -39,13 +39,14 @@ TABLE = FlagTable(
 
         tensor_parallel_size pipeline_parallel_size pp_* data_parallel_* dp_sync_interval
         *context_parallel_size dcp_* cp_* enable_expert_parallel *eplb* *elastic_ep* *dbo*
-        ubatch_size all2all_backend
+        ubatch_size all2all_* *prefill_hold*
         distributed_executor_backend *distributed_timeout_seconds master_* nnodes node_rank ray_*
         numa_bind* device_ids disable_custom_all_reduce disable_nccl_for_dp_synchronization
         enable_shm_tensor_arena
 
         speculative_config spec_* *lora* *offload* *sleep_* enable_cumem_allocator
         enable_nccl_comm_suspend checkpoint_prepare_on_startup weight_transfer_config
+        model_share_config
         mm_* *_mm_* language_model_only media_io_kwargs allowed_*media* video_* encoder_cache_size
 
         *log_* *logging* *metrics* custom_histogram_buckets otlp_* collect_detailed_traces
@@ -64,7 +65,7 @@ TABLE = FlagTable(
         NoEffect.LOADER: """
             safetensors_* shuffle_safetensors_files model_loader_extra_config ignore_patterns
             use_tqdm_on_load pt_load_map_location max_parallel_loading_workers
-            enable_ep_weight_filter
+            enable_ep_weight_filter release_weight_page_cache
         """,
         NoEffect.EXPERTS: "expert_placement_strategy",
         NoEffect.ADAPTERS: """

@@ -67,7 +67,8 @@ def _of_engine(config: Any) -> Mapping[Feature, object]:
             offload_group_size=offload.prefetch.offload_group_size,
         ),
         Feature.LOAD_FORMAT: _flags(
-            load_format=config.load_config.load_format not in ("auto", "hf", "safetensors")
+            load_format=config.load_config.load_format not in ("auto", "hf", "safetensors"),
+            model_share_config=getattr(config, "model_share_config", None),  # since vLLM 0.36
         ),
     }
 
