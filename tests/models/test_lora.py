@@ -16,10 +16,11 @@ from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.model import Part, Uses
 from tests import oracle
+from tests.hosts.quantised_configs import GPTQ
 from tests.models import adapters
 from tests.models.families import save
 from tests.models.test_families import ThreadRanks
-from tests.quantised import with_compressed_tensors
+from tests.quantised import respelling, with_compressed_tensors
 from tests.runner import Runner
 
 TOKENS = list(range(5, 45))
@@ -47,6 +48,17 @@ def key(folder):
     return AdapterKey(folder.name, "tuned", str(folder))
 
 
+def check_ranks(base, size, oracles, **options):
+    """`oracles` has transformers' model for each adapter's folder."""
+    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    ranks = [ThreadRanks(rank, parts, barrier) for rank in range(size)]
+    runners = [Adapted(base, ranks=each, **options) for each in ranks]
+    for folder, model in oracles.items():
+        with ThreadPoolExecutor(size) as pool:
+            for found in pool.map(Adapted.under, runners, [folder] * size):
+                torch.testing.assert_close(found, oracle.logits(model, TOKENS), atol=2e-4, rtol=0)
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save(tmp_path_factory.mktemp("llama"), "llama")
@@ -60,12 +72,7 @@ def test_it_matches_peft(tmp_path, family, size):
     # PEFT would otherwise move these names to a DeepSeek's fused experts.
     only = {"target_modules": r".*self_attn\.(q_.|kv_a|o)_proj\w*"} if "deep" in family else {}
     peft = adapters.write(save(tmp_path, family), tmp_path / "a", **adapters.PATTERNS | only)
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    runners = [Adapted(tmp_path, ranks=ThreadRanks(rank, parts, barrier)) for rank in range(size)]
-    for folder, model in ((tmp_path / "a", peft), (None, oracle.load(tmp_path))):
-        with ThreadPoolExecutor(size) as pool:
-            for found in pool.map(Adapted.under, runners, [folder] * size):
-                torch.testing.assert_close(found, oracle.logits(model, TOKENS), atol=2e-4, rtol=0)
+    check_ranks(tmp_path, size, {tmp_path / "a": peft, None: oracle.load(tmp_path)})
 
 
 @pytest.mark.parametrize(
@@ -80,8 +87,18 @@ def test_over_a_quantised_model(tmp_path, write):
     write(tmp_path)
     widened = oracle.load(tmp_path, quantization_config=CompressedTensorsConfig(dequantize=True))
     peft = adapters.write(widened, tmp_path / "a")
-    found = Adapted(tmp_path, backend=ReferenceBackend).under(tmp_path / "a")
-    torch.testing.assert_close(found, oracle.logits(peft, TOKENS), atol=2e-4, rtol=0)
+    check_ranks(tmp_path, 1, {tmp_path / "a": peft}, backend=ReferenceBackend)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_over_a_model_in_act_order(tmp_path, size):
+    """Its MLP is held in another order than the adapter's."""
+    source = with_compressed_tensors.write_int4(tmp_path / "source", "llama", group_size=32)
+    floats = respelling.respelt(source, tmp_path / "floats", respelling.floats_in_act_order)
+    method = GPTQ | {"desc_act": True, "group_size": 32}
+    base = respelling.respelt(source, tmp_path / "gptq", respelling.gptq_in_act_order, **method)
+    peft = adapters.write(floats, tmp_path / "a")
+    check_ranks(base, size, {tmp_path / "a": peft}, backend=ReferenceBackend)
 
 
 def test_neighbours_and_slots_change_no_bit(llama, tmp_path):

@@ -30,7 +30,7 @@ def respelt(source, folder, layout, **method):
         for part, tensor in layout(module, codes, scales, zeros).items():
             tensors[f"{module}.{part}"] = tensor.contiguous()
     save_file(tensors, folder / "model.safetensors")
-    return edit_config(folder, quantization_config=method)
+    return edit_config(folder, quantization_config=method or None)
 
 
 def gptq_v2(_module, codes, scales, zeros):
