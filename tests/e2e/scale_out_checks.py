@@ -7,8 +7,8 @@ import httpx
 import torch
 
 from atom_plugin.kernels.cpu.backend import CpuBackend
-from tests.e2e.scheduling_checks import BACKFILLED, FAILED, mixed_requests, prompt
-from tests.e2e.server import Server, launcher, wait_until
+from tests.e2e.scheduling_checks import BACKFILLED, FAILED, mixed_requests, prompt, until_preempted
+from tests.e2e.server import Server
 from tests.runner import Runner
 
 STALL_TIMEOUT = 15
@@ -36,8 +36,7 @@ def check_plain_bits(server, dtype=torch.bfloat16, **routing):
 
 def check_preemption_changes_nothing(server):
     requests = mixed_requests(32)
-    crowded = server.generate_together(requests)
-    wait_until(lambda: server.metrics().get(launcher().PREEMPTIONS))
+    crowded = until_preempted(server, server.generate_together, requests)
     assert crowded[:10] == [server.generate(**request) for request in requests[:10]]
     assert server.metrics()[BACKFILLED] == server.metrics()[FAILED] == 0
 

@@ -93,6 +93,18 @@ def generate_under_pressure(server, requests, preemptions):
     return outputs
 
 
+def until_preempted(server, send, *args):
+    """What `send` gave on a try that preempted. A crowd may arrive too slowly to fill the cache."""
+    before = server.metrics().get(launcher().PREEMPTIONS, 0)
+    for _ in range(8):
+        result = send(*args)
+        for _ in range(15):  # The count arrives a moment later.
+            if server.metrics().get(launcher().PREEMPTIONS, 0) > before:
+                return result
+            time.sleep(0.2)
+    pytest.fail("no request was preempted")
+
+
 def check_steady_decode_changes_no_token(server):
     """Asking for logprobs keeps a step ordinary. The server must be short of KV."""
     styles = [
@@ -106,9 +118,8 @@ def check_steady_decode_changes_no_token(server):
         for n in range(10)
     ]
     requests[0] |= {"max_tokens": 12, "min_tokens": 12, "logit_bias": {1001: 5}}
-    preemptions = server.metrics().get(launcher().PREEMPTIONS, 0)
-    steady = server.generate_together([{**each, "logprobs": None} for each in requests])
-    wait_until(lambda: server.metrics().get(launcher().PREEMPTIONS, 0) > preemptions)
+    crowd = [{**each, "logprobs": None} for each in requests]
+    steady = until_preempted(server, server.generate_together, crowd)
     assert "atom: steady decode is in use" in server.log
     ordinary = server.generate_together(requests)
     assert [each.tokens for each in steady] == [each.tokens for each in ordinary]

@@ -8,10 +8,11 @@ import pytest
 from tests import oracle
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as checks
-from tests.e2e.server import Server, launcher, wait_until
+from tests.e2e.server import Server
 from tests.models.families import FAMILIES, HYBRIDS, save, save_multimodal
 
 pytestmark = pytest.mark.slow
+WHOLLY_WINDOWED = "mistral", "phi3", "mixtral", "qwen3_moe"
 
 
 def serving(folder, family, ranks=1):
@@ -19,6 +20,8 @@ def serving(folder, family, ranks=1):
     options = {"dtype": "float32", "context": 384, "chunk": 48, "kv_tokens": 640, "ranks": ranks}
     if family in HYBRIDS:  # SGLang's pages are then one token, and waste none.
         options |= {"is_hybrid": True, "kv_tokens": 448 if HOST == "sglang" else 640}
+    elif family in WHOLLY_WINDOWED and HOST == "vllm":  # A request keeps only three blocks.
+        options["kv_tokens"] = 320
     return Server(model=str(folder), env={"ATOM_STALL_TIMEOUT": "15"}, **options)
 
 
@@ -28,8 +31,8 @@ def check_against_transformers(server, family):
     start, rng = checks.prompt(40), random.Random(0)
     prompts = [start * (n % 2) + checks.prompt(rng.randrange(1, 60), n) for n in range(16)]
     lengths = {"max_tokens": 64, "ignore_eos": False}  # or SGLang 1.0 would never preempt them
-    outputs = server.generate_together([{"prompt": each, **lengths} for each in prompts])
-    wait_until(lambda: server.metrics().get(launcher().PREEMPTIONS))
+    crowd = [{"prompt": each, **lengths} for each in prompts]
+    outputs = checks.until_preempted(server, server.generate_together, crowd)
     for _ in range(2):
         prompts.append(prompts[1])
         outputs.append(server.generate(prompts[1], 8))

@@ -9,8 +9,8 @@ import pytest
 
 from tests.conftest import HOST
 from tests.e2e.scale_out_checks import PROMPTS, STALL_TIMEOUT, plain_run, small_server
-from tests.e2e.scheduling_checks import mixed_requests, prompt
-from tests.e2e.server import launcher, wait_until
+from tests.e2e.scheduling_checks import mixed_requests, prompt, until_preempted
+from tests.e2e.server import launcher
 from tests.models.families import save
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("is_private")]
@@ -49,8 +49,9 @@ def test_over_the_network(tmp_path, family):
 
         requests = mixed_requests(16)
         with ThreadPoolExecutor(len(requests)) as pool:
-            crowded = list(pool.map(lambda each: generate_apart(pair, **each), requests))
-        wait_until(lambda: decode.metrics().get(launcher().PREEMPTIONS))
+            crowded = until_preempted(
+                decode, lambda: list(pool.map(lambda each: generate_apart(pair, **each), requests))
+            )
         assert crowded == [generate_apart(pair, **each) for each in requests]
 
         def lose_prefill_server():

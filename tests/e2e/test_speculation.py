@@ -11,7 +11,7 @@ import torch
 from tests.conftest import HOST
 from tests.e2e import scheduling_checks as scheduling
 from tests.e2e import speculation_checks as checks
-from tests.e2e.server import Server, launcher, refusal
+from tests.e2e.server import Server, refusal
 from tests.models.families import SMALL
 from tests.speculation import heads
 
@@ -63,12 +63,8 @@ def gpt_oss(tmp_path_factory):
 
 def check(target, server, method, least_accepted):
     assert server.active["speculation"] == method
-    for _ in range(8):  # On a busy machine, a crowd may arrive too slowly to fill the cache.
-        checks.check_same_replies(server, target.requests, target.expected)
-        if server.metrics().get(launcher().PREEMPTIONS):
-            break
-    else:
-        pytest.fail("no request was preempted")
+    replies = server, target.requests, target.expected
+    scheduling.until_preempted(server, checks.check_same_replies, *replies)
     drafted, accepted = checks.acceptance(server, PROMPTS[3], 40)
     assert least_accepted <= accepted <= drafted
 
