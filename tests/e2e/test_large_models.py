@@ -73,7 +73,8 @@ def test_in_quark_mxfp4():
 @pytest.mark.slow
 def test_the_settings_of_the_report(tmp_path):
     """ROCm/ATOM#1707. Scores for a whole chunk would take 64 GiB at the limit, and 2 GiB here."""
-    smaller = {"vocab_size": 2003, "index_n_heads": 4, "indexer_types": ["full"] + ["shared"] * 3}
+    one_indexer = {"index_topk_freq": 4, "index_skip_topk_offset": 1}
+    smaller = {"vocab_size": 2003, "index_n_heads": 4, **one_indexer}
     save(tmp_path, "glm_moe_dsa", max_position_embeddings=2**20, **smaller)
     with Server(
         model=str(tmp_path), ranks=2, dtype="bfloat16", context=2**20, chunk=16384
