@@ -149,3 +149,5 @@ def test_two_nodes(tmp_path, is_private, division, fault):
             for process in far.processes():
                 process.resume()
             assert far.wait_for_exit() != 0
+            if fault == "cut" and is_private:  # and not minutes later, by a limit of the host's
+                assert "atom: node 0 has ended or is silent" in far.log

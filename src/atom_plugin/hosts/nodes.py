@@ -4,7 +4,9 @@ Left alone they would wait for ever, and hold their memory. Each node counts up 
 that the host's ranks meet through, and reads the others' keys.
 """
 
+import contextlib
 import datetime
+import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -22,6 +24,7 @@ from atom_plugin.scheduling.liveness import (
 from atom_plugin.settings import Settings
 
 _TO_CONNECT = datetime.timedelta(days=1)  # The host has a limit of its own for start-up.
+_TO_ANSWER = 5  # seconds
 
 
 class NodeWatch:
@@ -40,6 +43,7 @@ class NodeWatch:
 
     def _listen(self) -> None:
         counts = {node: 0 for node in self._nodes if node != self._node}
+        _wait_for_listener(self._address)
         try:
             store = torch.distributed.TCPStore(
                 *self._address, timeout=_TO_CONNECT, wait_for_workers=False
@@ -67,6 +71,14 @@ class NodeWatch:
     def _overdue(self) -> list[int]:
         now = time.monotonic()
         return [node for node, deadline in self._deadlines.copy().items() if deadline < now]
+
+
+def _wait_for_listener(address: tuple[str, int]) -> None:
+    """torch's own pauses between tries grow to a minute, in which the ranks serve unwatched."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection(address, _TO_ANSWER):
+            return
+        time.sleep(POLL_SECONDS)
 
 
 def _key(node: int) -> str:
