@@ -42,14 +42,14 @@ def test_defaults_and_the_flags_that_override_them(in_host, llama):
 @pytest.mark.parametrize(
     "flags, feature",
     [
-        ("--enable-lora-embedding-modules --enable-lora", "LORA_TARGETS"),
+        *[("--enable-lora-embedding-modules --enable-lora", "LORA_TARGETS")] * is_since("0.35"),
         ("--enable-dbo", "BATCH_OVERLAP"),
         ("--kv-cache-dtype fp8_e5m2", "KV_DTYPE"),
         ("--enable-prompt-embeds", "PROMPT_EMBEDDINGS"),
         ("--cpu-offload-gb 1", "WEIGHT_OFFLOAD"),
         ("--load-format dummy", "LOAD_FORMAT"),
         ("--enable-sleep-mode", "SLEEP"),
-        *([("""--model-share-config '{"port": 1}'""", "LOAD_FORMAT")] if is_since("0.36") else []),
+        *[("""--model-share-config '{"port": 1}'""", "LOAD_FORMAT")] * is_since("0.36"),
     ],
 )
 def test_a_refused_flag_is_named_and_documented(in_host, llama, flags, feature):
