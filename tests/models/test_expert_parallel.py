@@ -1,6 +1,5 @@
 """Whole experts on each rank, within a replica and across replicas, with no host."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +10,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
 from tests.models.families import save
-from tests.models.test_families import ThreadRanks, check
+from tests.models.test_families import check, thread_group
 from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
@@ -21,11 +20,6 @@ WITH_EXPERTS = {
     "qwen3_moe": {"num_experts": 8},
     **{family: {} for family in ("glm4_moe", "deepseek_v2", "glm_moe_dsa")},
 }
-
-
-def thread_group(size):
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    return [ThreadRanks(rank, parts, barrier) for rank in range(size)]
 
 
 class Deployment:

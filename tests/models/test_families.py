@@ -115,10 +115,14 @@ class ThreadRanks(TensorParallelGroup):
         return parts
 
 
+def thread_group(size):
+    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    return [ThreadRanks(rank, parts, barrier) for rank in range(size)]
+
+
 def sharded_logits(folder, size, tokens):
     """The last rank's first attention, and the logits that every rank must agree on."""
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(size))
+    ranks = thread_group(size)
     runners = [Runner(folder, CpuBackend(), torch.float32, ranks=each) for each in ranks]
     with ThreadPoolExecutor(size) as pool:
         # The first chunk is run op by op, and the second is recorded.

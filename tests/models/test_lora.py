@@ -1,7 +1,6 @@
 """Adapters on our models, with no host."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,7 +18,7 @@ from tests import oracle
 from tests.hosts.quantised_configs import GPTQ
 from tests.models import adapters
 from tests.models.families import save
-from tests.models.test_families import ThreadRanks
+from tests.models.test_families import thread_group
 from tests.quantised import respelling, with_compressed_tensors
 from tests.runner import Runner
 
@@ -50,9 +49,7 @@ def key(folder):
 
 def check_ranks(base, size, oracles, **options):
     """`oracles` has transformers' model for each adapter's folder."""
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    ranks = [ThreadRanks(rank, parts, barrier) for rank in range(size)]
-    runners = [Adapted(base, ranks=each, **options) for each in ranks]
+    runners = [Adapted(base, ranks=each, **options) for each in thread_group(size)]
     for folder, model in oracles.items():
         with ThreadPoolExecutor(size) as pool:
             for found in pool.map(Adapted.under, runners, [folder] * size):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,7 +18,7 @@ from atom_plugin.weights.integers import INTEGER_FORMATS, to_int8
 from tests import oracle
 from tests.models.families import edit_config, save
 from tests.models.test_checkpoint import rewrite
-from tests.models.test_families import ThreadRanks
+from tests.models.test_families import thread_group
 from tests.quantised import ties, with_compressed_tensors, with_quark
 from tests.quantised.models import PROMPTS, divergences, log_probabilities, record, recorded
 from tests.runner import Runner
@@ -156,8 +155,7 @@ def on_two_ranks(folder, prompts, fields=None):
 
 def on_ranks(size, folder, prompts, fields=None, backend=CpuBackend):
     """Each prompt's logits, which the ranks must agree on."""
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    ranks = (ThreadRanks(rank, parts, barrier) for rank in range(size))
+    ranks = thread_group(size)
     runners = [
         Runner(folder, backend(), torch.float32, ranks=each, fields=fields) for each in ranks
     ]
