@@ -9,6 +9,7 @@ import yaml
 
 from ci.evaluation import catalogue
 from ci.evaluation.__main__ import main
+from tests.ci.faulty import FAULTS
 from tests.oracle import TEXTS
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +39,7 @@ def test_a_bad_argument(capsys, arguments, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["none", "rope", "decode"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_model_fails_the_job(tmp_path, fault):
     entries = {entry["name"]: entry for entry in catalogue.load()}
     del entries["smollm2"]["tasks"]["decode"]
