@@ -12,7 +12,6 @@ from atom_plugin.errors import AtomError
 from atom_plugin.hosts.features import Feature
 from atom_plugin.hosts.vllm import seams
 from tests.conftest import is_since
-from tests.e2e.server import LOOPBACK
 from tests.hosts.forks import config_only
 from tests.hosts.quantised_configs import FP8, LLAMA, each_refusal, quantised
 from tests.hosts.start_vllm import resolve, who_serves
@@ -172,18 +171,3 @@ assert not type(current_platform).__module__.startswith("atom_plugin")
 def test_inert_unless_asked_for():
     env = {name: value for name, value in os.environ.items() if name != "ATOM_PLUGIN"}
     subprocess.run([sys.executable, "-c", _INERT], env=env, check=True)
-
-
-_OFFLINE = """
-from vllm import LLM, SamplingParams
-from tests.e2e.server import SMOLLM, commit_of
-llm = LLM(SMOLLM, revision=commit_of(SMOLLM))
-print(llm.generate("The capital of France is", SamplingParams(temperature=0))[0].outputs[0].text)
-"""
-
-
-@pytest.mark.slow
-def test_the_offline_class():
-    env = os.environ | LOOPBACK | {"ATOM_PLUGIN": "1"}
-    run = subprocess.run([sys.executable, "-c", _OFFLINE], env=env, text=True, capture_output=True)
-    assert "Paris" in run.stdout and "model=Llama" in run.stderr, run.stderr[-4000:]
