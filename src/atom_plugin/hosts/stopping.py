@@ -8,7 +8,9 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
@@ -16,6 +18,7 @@ from types import TracebackType
 from atom_plugin.errors import AtomError
 
 _PATH = "_ATOM_REFUSAL_FILE"
+_SECONDS_TO_EXIT = 5
 
 
 @functools.cache
@@ -47,7 +50,17 @@ def exit_on_refusal() -> Iterator[None]:
             print(f"\n{refusal}", file=sys.stderr)  # clear of the progress bar
             with contextlib.suppress(KeyError, OSError):
                 Path(os.environ[_PATH]).write_text(refusal)
+        threading.Thread(target=_bound_the_exit).start()
         raise SystemExit(1) from None
+
+
+def _bound_the_exit() -> None:
+    """A half-built engine may hang in its clean-up, and the server would wait for it for ever.
+
+    SGLang's does, whenever its ZeroMQ context is collected before its sockets.
+    """
+    threading.main_thread().join()
+    signal.alarm(_SECONDS_TO_EXIT)
 
 
 def forget_refusal() -> None:
