@@ -87,6 +87,13 @@ def test_newer_releases_get_no_fp32_cache(monkeypatch, backend, release, name):
     assert op.kernels(KVCache(keys, keys)).decode.startswith(name)
 
 
+@pytest.mark.parametrize("release, name", [("0.1.11", "triton"), ("0.1.12", "aiter")])
+def test_older_releases_get_no_padded_head(monkeypatch, backend, release, name):
+    monkeypatch.setattr(importlib.metadata, "version", {"amd-aiter": release}.get)
+    op, keys = backend.attention(AttentionSpec(2, 1, 96, 0.1, torch.float16)), torch.empty(4, 1, 16)
+    assert op.kernels(KVCache(keys, keys)).decode.startswith(name)
+
+
 @each_16_bit
 @each_paging
 @pytest.mark.parametrize(

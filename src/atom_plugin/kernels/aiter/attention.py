@@ -34,7 +34,7 @@ class AiterAttention:
         self._crowd = 2 * gpu.compute_units // spec.heads + 1
         verifies = spec.heads <= _LARGEST_VERIFIED_GROUP * spec.kv_heads
         self._most_tokens = _MOST_VERIFIED_TOKENS if verifies else 1
-        self._refuses_dtype = spec.cache_dtype == torch.float32 and calls.is_at_least("0.1.16")
+        self._unified_takes_spec = _unified_takes(spec)
         self._unified = attention_calls.UNIFIED_ATTENTION.find()
         self._rotate = attention_calls.ROTATE_AND_CACHE.find()
         self._assembly = _find_assembly(spec, gpu) if sinks is None and not spec.fp8 else None
@@ -129,7 +129,7 @@ class AiterAttention:
     def _fits_unified(self, cache: KVCache) -> bool:
         """AITER's Triton kernels make a matrix tile of each block."""
         block_size = cache.keys.shape[2]
-        return 16 <= block_size <= 128 and block_size.bit_count() == 1 and not self._refuses_dtype
+        return 16 <= block_size <= 128 and block_size.bit_count() == 1 and self._unified_takes_spec
 
     def _shuffled(self, cache: KVCache) -> KVCache | None:
         return layout.for_assembly(cache, self._largest_span) if self._assembly else None
@@ -210,6 +210,13 @@ def scrub_unused(
         PACK=pack,
         COLUMNS=next_power_of_2(head_dim),
     )
+
+
+def _unified_takes(spec: AttentionSpec) -> bool:
+    if spec.cache_dtype == torch.float32 and calls.is_at_least("0.1.16"):
+        return False
+    # In earlier releases, the kernel that merges split keys does not compile for a padded head.
+    return spec.head_dim.bit_count() == 1 or calls.is_at_least("0.1.12")
 
 
 def _find_assembly(spec: AttentionSpec, gpu: Gpu) -> Callable[..., Any] | None:
