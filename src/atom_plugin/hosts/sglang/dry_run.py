@@ -75,6 +75,12 @@ def meta_cache(spec: AttentionSpec, blocks: int, block_size: int) -> KVCache:
 class _MetaPool:
     buffer: Tensor
     page_size: int
+    device = "meta"
+
+    @property
+    def size(self) -> int:
+        """In tokens, without the first page, which SGLang keeps for padding."""
+        return len(self.buffer) - self.page_size
 
     def get_key_buffer(self, layer: int) -> Tensor:
         return self.buffer
