@@ -224,6 +224,7 @@ def test_vllms_memory_profile_counts_the_indexers_workspace(tmp_path):
     from atom_plugin.hosts.vllm.gpu.wrapper import AtomGpuModel
 
     model = AtomGpuModel.__new__(AtomGpuModel)  # its constructor needs an engine
+    model._has_connector = False
     folder, backend = save(tmp_path, "glm_moe_dsa"), TritonBackend(SMALL_MI300)
     model.decoder = Runner(folder, backend, BF16, context=2048, sequences=1).model
     tokens = torch.tensor([5, 6])

@@ -50,8 +50,7 @@ def test_the_command_prints_only_its_json(folder_of):
 def test_memory_follows_the_flags(dry_run, folder_of):
     flags = f"{RANKS} 2 {FRACTION} 0.5 --kv-cache-dtype fp8"
     memory = dry_run(folder_of(LLAMA), "mi300x", flags).facts["memory_per_rank"]
-    embedding = 128256 * 4096  # which every rank holds whole
-    parameters = (8_030_261_248 - embedding) / 2 + embedding
+    parameters = 8_030_261_248 / 2  # The ranks divide the embedding too.
     assert memory["weights_gib"] == pytest.approx(2 * parameters / 2**30, rel=0.02)
     assert memory["kv_bytes_per_token"] == 32 * 4 * 2 * 128
     assert memory["weights_gib"] + memory["buffers_gib"] + memory["kv_gib"] == pytest.approx(
