@@ -12,7 +12,7 @@ from tests.models.families import save
 from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("called")]
 
 
 @pytest.mark.parametrize(
