@@ -115,7 +115,7 @@ def record(folder, model):
     narrow = copy.deepcopy(model)
     # As from_pretrained leaves them. Rounded angles would make this an easy bar to clear.
     kept = {name: x for name, x in model.named_buffers() if "inv_freq" in name}
-    if not hasattr(model.config, "linear_key_head_dim"):  # whose routers do not widen their input
+    if not model.config.model_type.startswith("qwen3"):  # whose routers do not widen their input
         kept |= {name: x for name, x in model.state_dict().items() if "mlp.gate." in name}
     narrow.to(torch.bfloat16)
     for name, tensor in kept.items():

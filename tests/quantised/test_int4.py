@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from atom_plugin.cli import meta_model
 from atom_plugin.contract import Limits, Mesh
+from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
 from atom_plugin.models.config_file import read_fields
@@ -102,7 +103,12 @@ def test_compressed_tensors(tmp_path, family, options):
 @pytest.mark.parametrize("name", [*with_gptqmodel.CHECKPOINTS, with_gptqmodel.COMPRESSED])
 def test_gptqmodel(name):
     check(folder := with_gptqmodel.written() / name)
-    check_ranks(folder, 2, 8)
+    if name == "gptq-overrides":  # Its module of 8 bits has two groups, which cannot be split.
+        check_ranks(folder, 2)
+        with pytest.raises(AtomError, match="down_proj is quantised in groups of 128"):
+            check_ranks(folder, 8)
+    else:
+        check_ranks(folder, 2, 8)
 
 
 @pytest.mark.slow

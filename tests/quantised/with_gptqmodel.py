@@ -10,7 +10,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests import oracle
 from tests.quantised.libraries import written_by
@@ -62,7 +62,11 @@ def quantise(source, folder, options, prompts):
     backend = BACKEND.AWQ_TORCH if options.get("method") == "awq" else BACKEND.GPTQ_TORCH
     model.quantize(calibration, backend=backend)
     model.save(str(folder))
-    return GPTQModel.load(str(folder), backend=backend, device="cpu").model
+    loaded = GPTQModel.load(str(folder), backend=backend, device="cpu").model
+    for name, stored in load_file(folder / "model.safetensors").items():
+        if name.endswith(".scales"):  # On a CPU it has rounded them to bf16.
+            loaded.get_submodule(name.removesuffix(".scales")).scales = stored.float()
+    return loaded
 
 
 def decoded(loaded):
@@ -72,7 +76,6 @@ def decoded(loaded):
     tensors = {name: x.float() for name, x in loaded.state_dict().items()}
     for name, module in loaded.named_modules():
         if hasattr(module, "qweight"):
-            module.scales = module.scales.float()
             if "awq" in type(module).__name__.lower():
                 packed = module.qweight, module.qzeros, module.scales
                 weight = dequantize_gemm(*packed, module.bits, module.group_size)
@@ -92,7 +95,10 @@ def fill(model, tensors):
 
 def write(folder, family, options):
     with tempfile.TemporaryDirectory() as source:
-        model = unquantised(Path(source), family, vocab_size=2016)  # It packs 32 outputs at a time.
+        sizes = {"vocab_size": 2016}  # It packs 32 outputs at a time.
+        if family == "qwen3_moe":  # It expects experts in every layer.
+            sizes["mlp_only_layers"] = []
+        model = unquantised(Path(source), family, **sizes)
         weights = {name: x.bfloat16() for name, x in model.state_dict().items()}
         save_file(weights, Path(source, "model.safetensors"), {"format": "pt"})
         loaded = quantise(source, folder, options, PROMPTS)
