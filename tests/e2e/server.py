@@ -98,10 +98,16 @@ class Server:
         self.scratch = Path(tempfile.mkdtemp(prefix="atom-server-"))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        # Both ends drop a connection after five idle seconds, so reusing one is a race.
+        options = {"timeout": PATIENCE, "trust_env": False, "headers": {"Connection": "close"}}
+        self.http = httpx.Client(base_url=self.url, **options)
         self.http.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
+            base_url=f"{self.url}/v1",
+            api_key="none",
+            max_retries=0,
+            timeout=PATIENCE,
+            default_headers=options["headers"],
         )
         command, host_env = self._launcher.command(self.options, self.port, self.scratch)
         if self.options.model in (SMOLLM, GPT2):
