@@ -28,6 +28,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 ADMIN_KEY = "test"  # SGLang 1.0 takes no control call without one
 PATIENCE = 600  # seconds: only there to end a hang
+# A host closes an idle connection, which a client might be about to reuse.
+_NO_KEEP_ALIVE = {"Connection": "close"}
 
 LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -98,16 +100,16 @@ class Server:
         self.scratch = Path(tempfile.mkdtemp(prefix="atom-server-"))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        # Both ends drop a connection after five idle seconds, so reusing one is a race.
-        options = {"timeout": PATIENCE, "trust_env": False, "headers": {"Connection": "close"}}
-        self.http = httpx.Client(base_url=self.url, **options)
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE, trust_env=False, headers=_NO_KEEP_ALIVE
+        )
         self.http.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key="none",
             max_retries=0,
             timeout=PATIENCE,
-            default_headers=options["headers"],
+            default_headers=_NO_KEEP_ALIVE,
         )
         command, host_env = self._launcher.command(self.options, self.port, self.scratch)
         if self.options.model in (SMOLLM, GPT2):

@@ -27,4 +27,5 @@ def test_fp32_logits(tmp_path, family, order):
     found = Runner(save(tmp_path, family), backend, torch.float32, context=80).logits(tokens, 70)
     wanted = oracle.logits(oracle.load(tmp_path), tokens)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
-    assert "reference" not in {choice.backend.name for choice in backend.choices.values()}
+    chosen = {choice.backend.name for choice in backend.choices.values()}
+    assert "reference" not in chosen and order[0].name in chosen

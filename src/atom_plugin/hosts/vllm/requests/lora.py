@@ -42,7 +42,8 @@ _LOAD = Seam(f"{_MODELS}.load_lora_adapter", "it takes the blame for a bad adapt
 _LOAD_AT_START = Seam(f"{_MODELS}.init_static_loras", "it would end start-up with a traceback")
 _new_ids = itertools.count(2**30)  # clear of those that vLLM counts out
 _OURS = "atom: "
-_Key = tuple[int, str, str]  # an adapter's id, name and path
+# An `AdapterKey`'s fields. Importing that would bring the adapters' code into the API server.
+_Key = tuple[int, str, str]
 _accepted: weakref.WeakKeyDictionary[Any, set[_Key]] = weakref.WeakKeyDictionary()
 
 
@@ -84,7 +85,7 @@ def _add_offline(add: Callable[..., bool], engine: Any, lora_request: Any) -> bo
     if _we_load_adapters(engine):
         key = _key(lora_request)
         _accept(engine, key, engine.collective_rpc("load_adapter", args=key))
-    return add(engine, lora_request)
+    return add(engine, lora_request)  # which also refuses an id that is taken
 
 
 async def _load_first(
