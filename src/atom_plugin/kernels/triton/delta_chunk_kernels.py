@@ -85,7 +85,9 @@ def scan(
         inverse = tl.load(
             _inverse_at(inverses, first_chunk + chunk, head, row, column, SIZES, CHUNK)
         )
-        of_state, log_kept = tl.exp(tl.cumsum(log_decay, axis=0)), _log_kept(log_decay, row, column)
+        # Triton 3.6 cannot compile the cumsum of a single column for NVIDIA.
+        so_far = tl.sum(tl.where(row >= column, tl.trans(log_decay), 0.0), axis=1, keep_dims=True)
+        of_state, log_kept = tl.exp(so_far), _log_kept(log_decay, row, column)
         written = _dot(inverse, beta * (v - of_state * _dot(k, state)))
         scores = tl.where(row >= column, _dot(q, tl.trans(k)) * tl.exp(log_kept), 0.0)
         out = of_state * _dot(q, state) + _dot(scores, written)

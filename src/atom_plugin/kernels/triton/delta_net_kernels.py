@@ -90,7 +90,7 @@ def prepare(
         return
     head, _feature, channel, inside = _heads(SIZES, HEADS, FEATURES)
     mixed = tl.zeros((HEADS, FEATURES), tl.float32)
-    for tap in tl.static_range(SIZES.conv_width):
+    for tap in tl.static_range(tl.constexpr(SIZES.conv_width)):  # Triton 3.6 needs the cast
         source = token - (SIZES.conv_width - 1 - tap)
         position = cached + source - first
         ring_row = tl.maximum(position, 0) % (SIZES.conv_width + SIZES.max_drafts)
