@@ -24,6 +24,8 @@ from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
 
 _LARGEST_HEAD = 256
 _GATHERED_KEYS = 8
+# With 32 it is miscompiled for Hopper: https://github.com/triton-lang/triton/issues/11366
+_FEWEST_VALUE_COLUMNS = 64
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ class ExpandedAttention(CacheWriter):
             KEYS=tile.columns,
             FRONT_COLUMNS=dot_size(front),
             BACK_COLUMNS=dot_size(key_dim - front),
-            VALUE_COLUMNS=dot_size(value_dim),
+            VALUE_COLUMNS=max(_FEWEST_VALUE_COLUMNS, dot_size(value_dim)),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
