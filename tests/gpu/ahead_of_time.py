@@ -174,7 +174,9 @@ def meta_matrix(coding, dtype, *shape):
 def launch_products(gpu, coding, x):
     backend, (tokens, hidden) = TritonBackend(gpu), x.shape
     choice = ExpertChoice(x, meta(torch.int32, tokens, 8), meta(torch.float32, tokens, 8))
-    backend.linear(meta_matrix(coding, x.dtype, hidden, hidden))(x, x)
+    linear = backend.linear(meta_matrix(coding, x.dtype, hidden, hidden))
+    for rows in (x, x[:64]):  # whole, and with its inputs split
+        linear(rows, rows)
     gate = meta_matrix(coding, x.dtype, 32, 512, hidden)
     down = meta_matrix(coding, x.dtype, 32, hidden, 512)
     backend.experts(ExpertWeights(gate, gate, down))(x, x, choice)
@@ -233,14 +235,16 @@ def launch_everything(gpu, dtype, model):
     choice = ExpertChoice(
         scores, *(empty(512, routing.slots, dtype=d) for d in (torch.int32, scores.dtype))
     )
-    backend.router(Projection(empty(count, hidden)), routing)(choice, x)
+    router = backend.router(Projection(empty(count, hidden)), routing)
     gate, down = (
         Projection(empty(count, *shape), empty(count, shape[0]) if biased else None)
         for shape in ((inner // 8, hidden), (hidden, inner // 8))
     )
     experts = backend.experts(ExpertWeights(gate, gate, down))
-    for rows in (1, 512):
-        experts(x[:rows], x[:rows], ExpertChoice(*(each[:rows] for each in choice)))
+    for rows in (1, 64, 512):
+        chosen = ExpertChoice(*(each[:rows] for each in choice))
+        router(chosen, x[:rows])
+        experts(x[:rows], x[:rows], chosen)
 
     spec = AttentionSpec(
         heads,

@@ -22,14 +22,15 @@ MULTIPLYING = {
     "shrink",
     "expand",
 }
-PLAIN = {"project", "prefill", "decode", "project_pairs", "add_norm", "gate_and_mul", "route"}
+PRODUCTS = {"project", "sum_splits", "project_pairs"}
+PLAIN = PRODUCTS | {"prefill", "decode", "add_norm", "gate_and_mul", "route"}
 KERNELS = {
     **dict.fromkeys(MODELS, PLAIN | {"rotate_and_cache", "merge"}),
     "latent": {"rotate_and_cache", "attend_latent", "merge_latent", "score_keys", "keep_best"},
     "expanded": {"gather_latents", "attend_expanded"},
     "staging": {"scrub_unused", "stage_queries", "list_slots", "merge_latent"},
-    "quantised": {"round_rows", "quantise", "project", "project_pairs"},
-    "int4": {"round_rows", "reorder_rows", "project", "project_pairs"},
+    "quantised": PRODUCTS | {"round_rows", "quantise"},
+    "int4": PRODUCTS | {"round_rows", "reorder_rows"},
     "hybrid": {"prepare", "recur", "finish", "invert", "scan", "sigmoid_gate", "rotate_by_axis"},
     "lora": {"shrink", "expand"},
 }

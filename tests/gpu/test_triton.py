@@ -10,14 +10,16 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels.gpu import INTERPRETER, Gpu
-from atom_plugin.kernels.interface import GELU_TANH, SILU
+from atom_plugin.kernels.interface import GELU_TANH, SILU, Projection, Routing
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.verify import cases, paged_cases, self_check
+from atom_plugin.kernels.verify.measure import normal
 from atom_plugin.quantised import Element, InputQuant
 from tests.kernels.test_delta_net import StatePromises
 from tests.kernels.test_ops import BATCHES, CLAMPED, REFERENCE, Ops, check, random_logits, sampling
 
 CPU = torch.device("cpu")
+MI355X = Gpu(CPU, "gfx950", 256)
 SPEC = AttentionSpec(4, 2, 32, 0.2, torch.float32)
 
 
@@ -52,15 +54,47 @@ def test_long_and_short_decodes_share_one_number_of_splits(units):
     check(paged_cases.attention, backend, spec.dtype, spec, [(1100, 1), (0, 1), (64, 1)])
 
 
-@pytest.mark.parametrize("drafts", [1, 7])
-@pytest.mark.parametrize("kernel", ["decode", "attend_latent", "score_keys"])
-def test_a_long_verify_step_fills_the_gpu(monkeypatch, kernel, drafts):
-    grids, gpu = {}, Gpu(CPU, "gfx950", 256)
+@pytest.fixture
+def grids(monkeypatch):
+    """Of each kernel's last launch. None of them runs."""
+    grids = {}
 
     def noting(self, *args, grid, **keywords):
         grids[self.fn.__name__] = grid
 
     monkeypatch.setattr(InterpretedFunction, "run", noting)
+    return grids
+
+
+@pytest.mark.parametrize("tokens, splits", [(1, 28), (256, 28), (257, 1)])
+def test_a_decode_splits_the_inputs_of_deepseeks_router(grids, tokens, splits):
+    op = TritonBackend(MI355X).vocabulary(torch.empty(256, 7168, dtype=torch.bfloat16))
+    op.logits(torch.empty(tokens, 256), torch.empty(tokens, 7168, dtype=torch.bfloat16))
+    assert grids["project"][2] == splits and ("sum_splits" in grids) == (splits > 1)
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("kind", ["router", "vocabulary"])
+def test_the_self_check_runs_a_product_split_and_whole(monkeypatch, kind, is_split):
+    run = InterpretedFunction.run
+
+    def spoiling(self, *args, grid, **keywords):
+        if self.fn.__name__ == "project" and (grid[2] > 1) == is_split:
+            args = *args[:2], -args[2], *args[3:]
+        run(self, *args, grid=grid, **keywords)
+
+    gpu, table = Gpu(CPU, "gfx950", 20), normal(torch.float32, 8, 512) / 20
+    arguments = (Projection(table), Routing(2)) if kind == "router" else (table, 1.0, None)
+    op, checking = getattr(TritonBackend(gpu), kind)(*arguments), getattr(self_check, kind)
+    assert checking(op, gpu, *arguments) <= 1
+    monkeypatch.setattr(InterpretedFunction, "run", spoiling)
+    assert checking(op, gpu, *arguments) > 1
+
+
+@pytest.mark.parametrize("drafts", [1, 7])
+@pytest.mark.parametrize("kernel", ["decode", "attend_latent", "score_keys"])
+def test_a_long_verify_step_fills_the_gpu(grids, kernel, drafts):
+    gpu = MI355X
     spec = {
         "decode": AttentionSpec(32, 8, 128, 0.1, torch.bfloat16),
         "attend_latent": AttentionSpec(32, 1, 576, 0.1, torch.bfloat16, latent=512),

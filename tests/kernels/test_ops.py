@@ -125,6 +125,18 @@ class Ops:
     def test_linear(self, backend, dtype, tokens, inputs, outputs, bias, gated):
         check(cases.linear, backend, dtype, dtype, tokens, inputs, outputs, bias, gated)
 
+    @pytest.mark.parametrize("tokens", [1, 19])
+    def test_few_outputs_of_many_inputs(self, backend, tokens):
+        """A GPU splits the inputs, here unevenly."""
+        check(
+            cases.vocabulary, backend, torch.float32, torch.bfloat16, tokens, 9, 840, soft_cap=2.0
+        )
+
+    @pytest.mark.parametrize("coding", ["FP8 blocks", "INT4 reordered", "MXFP4 weights"])
+    def test_few_quantised_outputs_of_many_inputs(self, backend, coding):
+        coding = cases.CODINGS[coding]
+        check_coded(cases.linear, backend, torch.float16, 2, 864, 9, True, coding=coding)
+
     @each_dtype
     def test_norm_of_each_head(self, backend, dtype):
         check(cases.head_norm, backend, dtype, dtype, 19, 24)

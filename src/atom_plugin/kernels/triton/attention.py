@@ -13,10 +13,9 @@ from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu, KernelNames
 from atom_plugin.kernels.triton import attention_kernels as kernels
 from atom_plugin.kernels.triton.plan import DevicePlan
-from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
+from atom_plugin.kernels.triton.tiles import PROGRAMS_PER_UNIT, dot_size, tiles_for
 
 _LARGEST_HEAD = 256
-PROGRAMS_PER_UNIT = 4  # decoding splits the keys until each compute unit has this many
 _MOST_SPLITS = 64
 _MERGED_COLUMNS = 128
 _FEWEST_KEYS_PER_SPLIT = 128

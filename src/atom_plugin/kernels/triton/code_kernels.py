@@ -63,6 +63,7 @@ def multiply(
     scales,
     zero_points,
     read,
+    span,
     INPUTS: tl.constexpr,
     ELEMENT: tl.constexpr,
     GROUP: tl.constexpr,
@@ -70,9 +71,12 @@ def multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """The rows that start at [ROWS, 1] `source`, times the [COLUMNS] rows `read` of a matrix."""
+    """The rows that start at [ROWS, 1] `source`, times the [COLUMNS] rows `read` of a matrix.
+
+    It sums over the inputs of `span`, which starts at a multiple of DEPTH.
+    """
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for depth in range(0, INPUTS, DEPTH):
+    for depth in range(span[0], span[1], DEPTH):
         feature = depth + tl.arange(0, DEPTH)
         across, down = feature[None, :], feature[:, None]
         if INPUTS % DEPTH == 0:

@@ -86,9 +86,20 @@ def gate_and_mul(
     tl.store(out + row * out_stride + column, gate / (1 + tl.exp(-steepness * gate)) * up, inside)
 
 
+@triton.jit
+def _finished(total, bias, read, scale, SOFT_CAP: tl.constexpr):
+    if bias is not None:
+        total += tl.load(bias + read).to(tl.float32)[None, :]
+    total *= scale
+    if SOFT_CAP is not None:
+        total = soft_cap(total, SOFT_CAP)
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def project(
     out,
+    partials,
     x,
     bias,
     tokens,
@@ -107,21 +118,62 @@ def project(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """For quantised weights, and for logits, which torch would round to 16 bits."""
+    """For quantised weights, and for logits, which torch would round to 16 bits.
+
+    Given `partials`, of [tokens, splits, OUTPUTS], the grid's last axis splits the inputs.
+    """
     # Rows vary fastest, so that programs which share a part of the matrix run together.
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     # Past an end, the last row or column is read again: masked loads cost registers.
     source, read = x + tl.minimum(row, tokens - 1) * x_stride, tl.minimum(column, OUTPUTS - 1)
+    if partials is None:
+        span = 0, INPUTS
+    else:
+        split, splits, steps = tl.program_id(2), tl.num_programs(2), (INPUTS + DEPTH - 1) // DEPTH
+        span = split * steps // splits * DEPTH, (split + 1) * steps // splits * DEPTH
     total = multiply(
-        source, matrix, scales, zero_points, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH
+        source,
+        matrix,
+        scales,
+        zero_points,
+        read,
+        span,
+        INPUTS,
+        ELEMENT,
+        GROUP,
+        ROWS,
+        COLUMNS,
+        DEPTH,
     )
-    if bias is not None:
-        total += tl.load(bias + read).to(tl.float32)[None, :]
     inside = (row < tokens) & (column < OUTPUTS)[None, :]
-    total *= scale
-    if SOFT_CAP is not None:
-        total = soft_cap(total, SOFT_CAP)
+    if partials is None:
+        total = _finished(total, bias, read, scale, SOFT_CAP)
+        tl.store(out + row * out_stride + column[None, :], total, inside)
+    else:
+        tl.store(partials + (row * splits + split) * OUTPUTS + column[None, :], total, inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_splits(
+    out,
+    partials,
+    bias,
+    splits,
+    out_stride,
+    scale,
+    SOFT_CAP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Ends a `project` whose inputs were split. Atomic sums would differ from run to run."""
+    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (column < OUTPUTS)[None, :]
+    at = partials + (row * splits + split) * OUTPUTS + column[None, :]
+    total = tl.sum(tl.load(at, inside & (split < splits), other=0.0), 0, keep_dims=True)
+    total = _finished(total, bias, tl.minimum(column, OUTPUTS - 1), scale, SOFT_CAP)
     tl.store(out + row * out_stride + column[None, :], total, inside)
 
 

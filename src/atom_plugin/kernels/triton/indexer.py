@@ -6,9 +6,9 @@ from triton import cdiv
 from atom_plugin.contract import KVCache, Limits
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.triton import indexer_kernels as kernels
-from atom_plugin.kernels.triton.attention import PROGRAMS_PER_UNIT, CacheWriter
+from atom_plugin.kernels.triton.attention import CacheWriter
 from atom_plugin.kernels.triton.plan import DevicePlan, Prefill, rows_between
-from atom_plugin.kernels.triton.tiles import dot_size
+from atom_plugin.kernels.triton.tiles import PROGRAMS_PER_UNIT, dot_size
 
 _MOST_SCORES = 64 << 20  # tokens are taken in waves whose scores fit this, however long the chunk
 _SCORED_KEYS = 32

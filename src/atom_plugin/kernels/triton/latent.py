@@ -10,10 +10,9 @@ from atom_plugin.contract import AttentionSpec, KVCache, Limits
 from atom_plugin.kernels import interface
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.triton import latent_kernels as kernels
-from atom_plugin.kernels.triton.attention import PROGRAMS_PER_UNIT
 from atom_plugin.kernels.triton.expanded import ExpandedAttention
 from atom_plugin.kernels.triton.plan import DevicePlan
-from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
+from atom_plugin.kernels.triton.tiles import PROGRAMS_PER_UNIT, dot_size, tiles_for
 
 _LARGEST_LATENT = 512
 _MERGED_ELEMENTS = 8192  # what one program takes, of all its splits together

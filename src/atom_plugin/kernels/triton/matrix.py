@@ -3,23 +3,27 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from atom_plugin.kernels.gpu import Gpu
 from atom_plugin.kernels.interface import Unsupported
 from atom_plugin.kernels.triton import code_kernels, dense_kernels
-from atom_plugin.kernels.triton.tiles import SMALLEST_DOT, Tile, tiles_for
+from atom_plugin.kernels.triton.tiles import PROGRAMS_PER_UNIT, SMALLEST_DOT, Tile, tiles_for
 from atom_plugin.quantised import Element, InputQuant, Quantised, Weight
 
 _ELEMENTS = 2048  # what one program rounds or reorders, where groups are shorter than this
+_MOST_SPLITS = 32
+_FEWEST_INPUTS_PER_SPLIT = 256
+_SUMMED_COLUMNS = 128
 
 
 class Matrix:
     def __init__(self, weight: Weight, gpu: Gpu) -> None:
         self.weight = weight.to(gpu.device)
         self.outputs, self.inputs = weight.shape[-2:]
-        self._tiles = tiles_for(gpu.arch)
+        self._tiles, self._compute_units = tiles_for(gpu.arch), gpu.compute_units
         self.input_quant, self.static_scales, self._orders = None, None, None
         self.arguments: dict[str, Any] = {
             "scales": None,
@@ -76,8 +80,13 @@ class Matrix:
         if not tokens:
             return
         x, rows = self.prepared(x), SMALLEST_DOT if tokens <= SMALLEST_DOT else tile.rows
-        dense_kernels.project[cdiv(tokens, rows), cdiv(self.outputs, tile.columns)](
+        grid = cdiv(tokens, rows), cdiv(self.outputs, tile.columns)
+        splits, partials = self._splits(tokens, math.prod(grid)), None
+        if splits > 1:
+            partials = x.new_empty((tokens, splits, self.outputs), dtype=torch.float32)
+        dense_kernels.project[grid[0], grid[1], splits](
             out,
+            partials,
             x,
             bias,
             tokens,
@@ -91,6 +100,26 @@ class Matrix:
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
+        if partials is not None:
+            dense_kernels.sum_splits[tokens, cdiv(self.outputs, _SUMMED_COLUMNS)](
+                out,
+                partials,
+                bias,
+                splits,
+                out.stride(0),
+                float(scale),
+                SOFT_CAP=soft_cap,
+                OUTPUTS=self.outputs,
+                MOST_SPLITS=_MOST_SPLITS,
+                COLUMNS=_SUMMED_COLUMNS,
+            )
+
+    def _splits(self, tokens: int, programs: int) -> int:
+        """Of the inputs. Unsplit, a decode of DeepSeek's router would be two programs."""
+        if tokens > self._compute_units:  # so that the self-check can reach the unsplit kernel
+            return 1
+        wanted = self._compute_units * PROGRAMS_PER_UNIT // programs
+        return max(1, min(wanted, self.inputs // _FEWEST_INPUTS_PER_SPLIT, _MOST_SPLITS))
 
 
 def _reordered(x: Tensor, orders: Tensor, experts: Tensor | None) -> Tensor:

@@ -124,9 +124,20 @@ def project_pairs(
         pair = tl.load(pairs + tl.minimum(place, end - 1))[:, None]
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         read = expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
-        source = x + pair // SLOTS * x_stride
+        source, span = x + pair // SLOTS * x_stride, (0, INPUTS)
         total = multiply(
-            source, matrix, scales, zero_points, read, INPUTS, ELEMENT, GROUP, ROWS, COLUMNS, DEPTH
+            source,
+            matrix,
+            scales,
+            zero_points,
+            read,
+            span,
+            INPUTS,
+            ELEMENT,
+            GROUP,
+            ROWS,
+            COLUMNS,
+            DEPTH,
         )
         if biases is not None:
             total += tl.load(biases + read).to(tl.float32)[None, :]

@@ -7,6 +7,7 @@ been timed on a GPU.
 from dataclasses import dataclass, replace
 
 SMALLEST_DOT = 16  # matrix instructions take nothing narrower
+PROGRAMS_PER_UNIT = 4  # a decode splits its keys or inputs until each compute unit has this many
 
 
 @dataclass(frozen=True)

@@ -88,13 +88,13 @@ def router(op: interface.Router, gpu: Gpu, projection: Projection, routing: Rout
     count, hidden = projection.weight.shape
     x = normal(projection.weight.dtype, ROWS[-1], hidden)
     reference = REFERENCE.router(moved(projection, CPU), moved(routing, CPU))
-    found, wanted = (
-        cases.routed(each, x.to(device), count, routing)
-        for each, device in ((op, gpu.device), (reference, CPU))
-    )
-    # Sums in another order may settle a near tie otherwise, so one token may differ.
-    pairs = zip(found, wanted, strict=True)
-    return sorted(excess([a], [b], torch.float16) for a, b in pairs)[-2]
+    wanted, worst = cases.routed(reference, x, count, routing), 0.0
+    for copies in {1, _copies_past_splitting(gpu)}:
+        found = cases.routed(op, x.to(gpu.device).repeat(copies, 1), count, routing)
+        # Sums in another order may settle a near tie otherwise, so one token may differ.
+        pairs = zip(found[-len(x) :], wanted, strict=True)
+        worst = max(worst, sorted(excess([a], [b], torch.float16) for a, b in pairs)[-2])
+    return worst
 
 
 def vocabulary(
@@ -184,13 +184,18 @@ def sample(op: interface.Sampler, device: torch.device) -> list[Tensor]:
     return [tokens, op.log_softmax(logits)]
 
 
+def _copies_past_splitting(gpu: Gpu) -> int:
+    """Our product splits its inputs only for up to a token on each compute unit."""
+    return gpu.compute_units // ROWS[-1] + 1
+
+
 def _project(
     op: interface.Linear,
     reference: interface.Linear,
     gpu: Gpu,
     weight: Weight,
     dtype: torch.dtype,
-    tuned: bool = True,  # its kernel depends on the number of rows
+    tuned: bool = True,  # a library chooses its kernel by the number of rows
 ) -> float:
     x = normal(weight.dtype, ROWS[-1], weight.shape[1])
     wanted = torch.empty(len(x), len(weight), dtype=dtype)
@@ -200,7 +205,8 @@ def _project(
         op(out := x.new_zeros((rows, len(weight)), dtype=dtype), x[:rows])
         worst = max(worst, excess([out], [wanted[:rows]], weight.dtype))
     # A large batch and a prompt get other kernels again. Copies spare the reference their rows.
-    for copies in {gpu.compute_units // 32, gpu.compute_units // 2} - {0} if tuned else ():
+    units = gpu.compute_units
+    for copies in ({units // 32, units // 2} if tuned else {_copies_past_splitting(gpu)}) - {0, 1}:
         out = x.new_zeros((copies, *wanted.shape), dtype=dtype)
         op(out.flatten(0, 1), x.repeat(copies, 1))
         worst = max(worst, excess(out.aminmax(dim=0), [wanted, wanted], weight.dtype))
