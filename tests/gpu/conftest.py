@@ -5,7 +5,8 @@ import pytest
 
 from tests.conftest import HOST
 
-if HOST == "vllm" and not os.environ.get("EMULATED_GPU"):  # where these tests are interpreted
+_COMPILED = os.environ.get("EMULATED_GPU") or os.environ.get("REAL_GPU")
+if HOST == "vllm" and not _COMPILED:
     from tests.gpu import interpreter
 
     interpreter.install()  # before any test module imports a kernel

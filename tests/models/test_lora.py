@@ -8,43 +8,19 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import CompressedTensorsConfig
 
-from atom_plugin.contract import LoraLimits
 from atom_plugin.errors import AtomError
-from atom_plugin.hosts.adapters import AdapterCache, AdapterKey
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.kernels.reference.backend import ReferenceBackend
-from atom_plugin.models.model import Part, Uses
 from tests import oracle
 from tests.hosts.quantised_configs import GPTQ
 from tests.models import adapters
+from tests.models.adapters import TOKENS, Adapted, key
 from tests.models.families import save
 from tests.models.test_families import thread_group
 from tests.quantised import respelling, with_compressed_tensors
 from tests.runner import Runner
 
-TOKENS = list(range(5, 45))
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-class Adapted(Runner):
-    def __init__(
-        self, folder, dtype=torch.float32, slots=2, most_kept=None, backend=CpuBackend, **options
-    ):
-        part = Part(uses=Uses(lora=LoraLimits(slots, 20)))
-        super().__init__(folder, backend(), dtype, part=part, **options)
-        self.cache = AdapterCache(self.model.build.adapters, most_kept)
-
-    def together(self, folders, chunks):
-        self.reset()
-        self.cache.point([each and key(each) for each in folders], list(map(len, chunks)))
-        return self.step(chunks)
-
-    def under(self, folder):
-        return self.together([folder], [TOKENS])[0]
-
-
-def key(folder):
-    return AdapterKey(folder.name, "tuned", str(folder))
 
 
 def check_ranks(base, size, oracles, **options):

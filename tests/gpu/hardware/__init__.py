@@ -1,0 +1,1 @@
+"""Tests that need a real GPU, AMD's or NVIDIA's, and no host."""
