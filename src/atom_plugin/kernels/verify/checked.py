@@ -153,7 +153,8 @@ class CheckedBackend(Backend):
         op = self._first_right(problem, [*self._backends, *last_resort], kind, arguments)
         choice = self.choices[problem]
         why = f" ({'; '.join(choice.passed_over)})" if choice.passed_over else ""
-        logger.info("atom: %s runs on %s%s", problem, choice.backend.name, why)
+        if self.device.type != "meta":  # A dry run reports for itself, and may use a stand-in.
+            logger.info("atom: %s runs on %s%s", problem, choice.backend.name, why)
         return op
 
     def _make(self, backend: Backend, kind: str, arguments: Sequence[Any]) -> Any:
