@@ -1,7 +1,7 @@
 """Tile sizes for each architecture.
 
 They compile without register spills (but for fp32 and latent attention on gfx1201), and have not
-been timed on a GPU.
+been timed on these GPUs.
 """
 
 from dataclasses import dataclass, replace
