@@ -28,4 +28,6 @@ def test_fp32_logits(tmp_path, family, order):
     wanted = oracle.logits(oracle.load(tmp_path), tokens)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
     chosen = {choice.backend.name for choice in backend.choices.values()}
-    assert "reference" not in chosen and order[0].name in chosen
+    # In fp32 AITER takes only attention, and Gemma-2's is soft-capped.
+    has_aiter = AiterBackend in order and family != "gemma2"
+    assert chosen == ({"aiter", "triton"} if has_aiter else {"triton"})
