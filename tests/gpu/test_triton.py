@@ -73,13 +73,13 @@ def test_a_decode_splits_the_inputs_of_deepseeks_router(grids, tokens, splits):
     assert grids["project"][2] == splits and ("sum_splits" in grids) == (splits > 1)
 
 
-@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("rows, is_split", [(16, True), (128, True), (128, False)])
 @pytest.mark.parametrize("kind", ["router", "vocabulary"])
-def test_the_self_check_runs_a_product_split_and_whole(monkeypatch, kind, is_split):
+def test_the_self_check_runs_each_build_of_a_product(monkeypatch, kind, rows, is_split):
     run = InterpretedFunction.run
 
     def spoiling(self, *args, grid, **keywords):
-        if self.fn.__name__ == "project" and (grid[2] > 1) == is_split:
+        if self.fn.__name__ == "project" and (keywords["ROWS"], grid[2] > 1) == (rows, is_split):
             args = *args[:2], -args[2], *args[3:]
         run(self, *args, grid=grid, **keywords)
 

@@ -24,7 +24,7 @@ from atom_plugin.kernels.triton.tiles import dot_size, tiles_for
 
 _LARGEST_HEAD = 256
 _GATHERED_KEYS = 8
-# With 32 it is miscompiled for Hopper: https://github.com/triton-lang/triton/issues/11366
+# With 32, Hopper's matrix instructions go wrong, as in https://github.com/triton-lang/triton/issues/11366
 _FEWEST_VALUE_COLUMNS = 64
 
 

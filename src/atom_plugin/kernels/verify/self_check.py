@@ -89,10 +89,11 @@ def router(op: interface.Router, gpu: Gpu, projection: Projection, routing: Rout
     x = normal(projection.weight.dtype, ROWS[-1], hidden)
     reference = REFERENCE.router(moved(projection, CPU), moved(routing, CPU))
     wanted, worst = cases.routed(reference, x, count, routing), 0.0
-    for copies in {1, _copies_past_splitting(gpu)}:
-        found = cases.routed(op, x.to(gpu.device).repeat(copies, 1), count, routing)
+    copied = x.to(gpu.device).repeat(_copies_past_splitting(gpu), 1)
+    for rows in {len(x) // 2, len(x), len(copied)}:  # in small tiles, in large ones, and unsplit
+        found = cases.routed(op, copied[-rows:], count, routing)
         # Sums in another order may settle a near tie otherwise, so one token may differ.
-        pairs = zip(found[-len(x) :], wanted, strict=True)
+        pairs = zip(found[-len(x) :], wanted[-rows:], strict=True)
         worst = max(worst, sorted(excess([a], [b], torch.float16) for a, b in pairs)[-2])
     return worst
 
