@@ -76,7 +76,7 @@ def check_bad_media_fail_alone(server):
         (b"not an image", "(?i)image"),
         (png(picture(3))[:2000], "(?i)image"),
         (picture(4, 30, 30), "(?i)length|tokens"),
-        (Image.new("1", (15000, 15000)), "(?i)pixels"),
+        (Image.new("1", (15000, 15000)), "(?i)pixels|decompression bomb"),
         (audio, "(?i)audio"),
     ]:
         with pytest.raises(openai.APIStatusError, match=cause) as error:
