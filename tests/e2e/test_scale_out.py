@@ -57,7 +57,9 @@ def test_replicas(tmp_path, kill):
 )
 def test_stages(tmp_path, family, kill):
     """The cut falls before a reused selection, between tied tables, and among windows."""
-    save(tmp_path, family, vocab_size=2003)
+    # SGLang needs a window in each stage.
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    save(tmp_path, family, vocab_size=2003, **layers if family == "gemma3_text" else {})
     with small_server(tmp_path, stages=2) as server:
         assert server.active["stages"] == "2"
         check_cores_are_divided(server)
