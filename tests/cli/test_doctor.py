@@ -44,10 +44,9 @@ def only_error(report):
 def test_a_model_on_the_hub_with_no_download_of_weights(tmp_path):
     command = [Path(sys.executable).with_name("atom-plugin"), "doctor", SMOLLM]
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
-    text = " ".join(
-        subprocess.check_output(command, env=env, stderr=subprocess.STDOUT).decode().split()
-    )
-    assert "reference" not in text  # which only stands in for the CPU's kernels
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    text = " ".join(result.stdout.split())
+    assert "reference" not in text + result.stderr  # It only stands in for the CPU's kernels.
     for fact in ("(supported)", "name cpu", "why there is no GPU", "support supported", "BF16"):
         assert fact in text
     assert "weights GiB 0.25" in text and "kv bytes per token 23040" in text

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.conftest import HOST
+from tests.conftest import HOST, is_since
 from tests.e2e import speculation_checks
 from tests.e2e.server import Server, refusal
 from tests.models.families import FAMILIES
@@ -72,11 +72,12 @@ def check_against_transformers(server, checkpoint):
 
 def check_bad_media_fail_alone(server):
     audio = {"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "wav"}}
+    too_large = "decompression bomb" if HOST == "sglang" and is_since("1.0") else "(?i)pixels"
     for part, cause in [
         (b"not an image", "(?i)image"),
         (png(picture(3))[:2000], "(?i)image"),
         (picture(4, 30, 30), "(?i)length|tokens"),
-        (Image.new("1", (15000, 15000)), "(?i)pixels|decompression bomb"),
+        (Image.new("1", (15000, 15000)), too_large),
         (audio, "(?i)audio"),
     ]:
         with pytest.raises(openai.APIStatusError, match=cause) as error:

@@ -24,4 +24,4 @@ def checked(gpu):
     """As a server has it under ATOM_BACKEND=triton: a failed self-check is an error."""
     backend = CheckedBackend([TritonBackend(gpu)], gpu, forced=True)
     yield backend
-    assert "reference" not in {choice.backend.name for choice in backend.choices.values()}
+    assert {choice.backend.name for choice in backend.choices.values()} == {"triton"}
