@@ -13,9 +13,8 @@ from atom_plugin.kernels.verify import cases
 from atom_plugin.models.model import Part
 from tests import oracle
 from tests.gpu.stand_ins.all_reduce import CustomAllreduce, OfPypi, WithoutKernel
-from tests.models.families import save
+from tests.models.families import TOKENS, save
 from tests.models.test_families import ThreadRanks
-from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
 

@@ -12,8 +12,7 @@ from atom_plugin.kernels.triton.indexer import TritonIndexer
 from atom_plugin.kernels.verify import attention_check, cases, paged_cases
 from tests import oracle
 from tests.kernels.test_ops import REFERENCE, each_dtype
-from tests.models.families import save
-from tests.models.test_llama import TOKENS
+from tests.models.families import TOKENS, save
 from tests.runner import Runner
 
 CPU = torch.device("cpu")

@@ -8,8 +8,7 @@ from atom_plugin.kernels.gpu import INTERPRETER
 from atom_plugin.kernels.triton.backend import TritonBackend
 from atom_plugin.kernels.verify.checked import CheckedBackend
 from tests import oracle
-from tests.models.families import save
-from tests.models.test_llama import TOKENS
+from tests.models.families import TOKENS, save
 from tests.runner import Runner
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("called")]

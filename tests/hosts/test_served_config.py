@@ -16,9 +16,8 @@ from atom_plugin.kernels.cpu.backend import CpuBackend
 from tests import oracle
 from tests.conftest import HOST
 from tests.hosts.forks import starter
-from tests.models.families import edit_config, save, save_multimodal
+from tests.models.families import TOKENS, edit_config, save, save_multimodal
 from tests.models.test_checkpoint import rewrite
-from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
 BASE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}}

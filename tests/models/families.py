@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import string
 
 import tokenizers
@@ -18,6 +19,7 @@ SMALL = {
     "max_position_embeddings": 512,
     **{"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None},
 }
+TOKENS = random.Random(0).choices(range(SMALL["vocab_size"]), k=150)
 _WINDOW = {"sliding_window": 24}
 _UPPER_WINDOW = {"use_sliding_window": True, "max_window_layers": 1, **_WINDOW}
 _EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}

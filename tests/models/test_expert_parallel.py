@@ -9,9 +9,8 @@ from atom_plugin.contract import Mesh
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
-from tests.models.families import save
+from tests.models.families import TOKENS, save
 from tests.models.test_families import check, thread_group
-from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
 EIGHT = {"num_local_experts": 8}

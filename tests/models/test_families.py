@@ -15,9 +15,8 @@ from atom_plugin.models.config_file import read_fields
 from atom_plugin.models.registry import ARCHITECTURES
 from tests import oracle
 from tests.kernels.backends import CPU_TIERS, cpu_backend
-from tests.models.families import FAMILIES, HYBRIDS, save
+from tests.models.families import FAMILIES, HYBRIDS, TOKENS, save
 from tests.models.test_checkpoint import rewrite
-from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
 each_family = pytest.mark.parametrize("family", FAMILIES)

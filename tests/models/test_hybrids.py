@@ -6,9 +6,8 @@ import torch
 from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.config_file import read_fields
-from tests.models.families import save
+from tests.models.families import TOKENS, save
 from tests.models.test_families import ThreadRanks
-from tests.models.test_llama import TOKENS
 from tests.runner import Runner
 
 

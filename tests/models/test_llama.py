@@ -1,7 +1,6 @@
 """Our Llama against transformers', with no host."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from atom_plugin.kernels.reference.backend import ReferenceBackend
 from tests import oracle
 from tests.e2e.server import SMOLLM
 from tests.kernels.backends import CPU_TIERS, cpu_backend
+from tests.models.families import TOKENS
 from tests.runner import Runner
-
-TOKENS = random.Random(0).choices(range(211), k=150)
 
 
 def rope(kind, **fields):

@@ -7,8 +7,7 @@ from atom_plugin.errors import AtomError
 from atom_plugin.kernels.cpu.backend import CpuBackend
 from atom_plugin.models.model import Part
 from tests import oracle
-from tests.models.families import save, save_multimodal
-from tests.models.test_llama import TOKENS
+from tests.models.families import TOKENS, save, save_multimodal
 from tests.runner import Runner
 
 SOME_OF_EACH_KIND = ["qwen2", "gemma2", "granitemoe", "deepseek_v32"]

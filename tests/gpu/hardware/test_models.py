@@ -1,16 +1,12 @@
 """Whole models, against transformers and PEFT on the CPU."""
 
-import random
-
 import pytest
 import torch
 
 from tests import oracle
 from tests.models import adapters
-from tests.models.families import FAMILIES, save
+from tests.models.families import FAMILIES, TOKENS, save
 from tests.runner import Runner
-
-TOKENS = random.Random(0).choices(range(211), k=150)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -207,7 +207,8 @@ def _project(
         worst = max(worst, excess([out], [wanted[:rows]], weight.dtype))
     # A large batch and a prompt get other kernels again. Copies spare the reference their rows.
     units = gpu.compute_units
-    for copies in ({units // 32, units // 2} if tuned else {_copies_past_splitting(gpu)}) - {0, 1}:
+    larger_steps = {units // 32, units // 2} if tuned else {_copies_past_splitting(gpu)}
+    for copies in larger_steps - {0, 1}:  # One copy has just been run.
         out = x.new_zeros((copies, *wanted.shape), dtype=dtype)
         op(out.flatten(0, 1), x.repeat(copies, 1))
         worst = max(worst, excess(out.aminmax(dim=0), [wanted, wanted], weight.dtype))
